@@ -1,0 +1,40 @@
+// The AVX-512 (F and BW) version of the CPU kernel.
+#include <immintrin.h>
+
+#define VECTOR_BYTES 64
+#include "quantize.h"
+
+namespace {
+
+U16 saturating_sub(U16 a, U16 b) { return U16(_mm512_subs_epu16(__m512i(a), __m512i(b))); }
+
+U32 load_zero_extended(const uint16_t* from) {
+  return U32(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+}
+
+Floats load_halves(const uint16_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+// A pack works inside each 128-bit lane; the permutations put the lanes' pieces back in order.
+U8 high_bytes(U16 a, U16 b) {
+  const __m512i order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
+  const __m512i packed = _mm512_packus_epi16(__m512i(a >> 8), __m512i(b >> 8));
+  return U8(_mm512_permutexvar_epi64(order, packed));
+}
+
+U8 low_bytes(U32 a, U32 b, U32 c, U32 d) {
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  const __m512i packed = _mm512_packus_epi16(_mm512_packus_epi32(__m512i(a), __m512i(b)),
+                                             _mm512_packus_epi32(__m512i(c), __m512i(d)));
+  return U8(_mm512_permutexvar_epi32(order, packed));
+}
+
+void store_past_cache(uint8_t* aligned, U8 bytes) {
+  _mm512_stream_si512((__m512i*)aligned, __m512i(bytes));
+}
+
+}  // namespace
+
+FP8_EXPORT void fp8_quantize_avx512(const Job* job) {
+  quantize(*job);
+  _mm_sfence();  // orders the stores past the cache before whatever follows
+}
