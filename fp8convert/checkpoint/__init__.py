@@ -1,0 +1,1 @@
+"""Checkpoints as files: headers, the index, local and Hub sources, the writer."""

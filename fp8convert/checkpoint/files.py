@@ -1,0 +1,59 @@
+"""A source as a set of named files, wherever they are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from fp8convert.checkpoint.documents import MAX_DOCUMENT_BYTES, Document, parse_document
+from fp8convert.checkpoint.header import Tensor, read_header
+from fp8convert.checkpoint.reader import Reader
+from fp8convert.errors import Fp8ConvertError
+from fp8convert.messages import Note
+from fp8convert.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A source's identity, fit to publish: no path of the user's machine is in it."""
+
+    name: str  # a Hub id, or the last part of a path
+    revision: str | None = None  # the commit, for a Hub model
+
+
+class Files(ABC):
+    origin: Origin
+    sizes: dict[str, int]  # by path from the source's root, with slashes
+    path: Path | None = None  # the folder or file that the user named, if it is local
+    only_shard: str | None = None  # set if the user named one file
+    notes: tuple[Note, ...] = ()
+
+    @abstractmethod
+    def label(self, name: str = "") -> str:
+        """How messages refer to one file, or to the source."""
+
+    @abstractmethod
+    def head(self, name: str, size: int) -> bytes:
+        """A file's first `size` bytes."""
+
+    @abstractmethod
+    def stamp(self, name: str) -> str:
+        """A value that changes when the file does."""
+
+    def prepare(self, names: Collection[str], *, progress: bool) -> None:  # noqa: B027
+        """Get ready to `open` these files."""
+
+    @abstractmethod
+    def open(self, name: str) -> Reader: ...
+
+    def header(self, name: str) -> tuple[Tensor, ...]:
+        return read_header(partial(self.head, name), self.sizes[name], self.label(name))
+
+    def document(self, name: str) -> Document:
+        if self.sizes[name] > MAX_DOCUMENT_BYTES:
+            raise Fp8ConvertError(
+                f"{self.label(name)} is over the limit of {format_size(MAX_DOCUMENT_BYTES)} for "
+                "a JSON file. Check that it is the right file."
+            )
+        return parse_document(self.head(name, self.sizes[name]), self.label(name))

@@ -1,0 +1,126 @@
+"""Which files are a model's shards, and the index that maps tensors to them."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from fp8convert.checkpoint.documents import INDEX, Document
+from fp8convert.checkpoint.files import Files
+from fp8convert.checkpoint.header import Tensor
+from fp8convert.checkpoint.side_files import is_clutter, is_weights
+from fp8convert.errors import Fp8ConvertError
+from fp8convert.messages import some
+
+SINGLE_SHARD = "model.safetensors"
+ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+_NUMBERED = re.compile(r"(.*-)(\d{1,6})-of-(\d{1,6})\.safetensors")
+
+Shards = Mapping[str, Sequence[Tensor]]
+
+
+def shard_name(number: int, count: int) -> str:
+    return SINGLE_SHARD if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+
+
+def build_index(shards: Shards) -> Document:
+    weight_map = {tensor.name: name for name, tensors in shards.items() for tensor in tensors}
+    total_size = sum(tensor.size for tensors in shards.values() for tensor in tensors)
+    return {"metadata": {"total_size": total_size}, "weight_map": dict(sorted(weight_map.items()))}
+
+
+def find_shards(files: Files) -> tuple[list[str], dict[str, str] | None]:
+    """The shards' names in order, and the index's map of tensors to them if an index chose them."""
+    if files.only_shard:
+        return [_check_only_shard(files, files.only_shard)], None
+    if INDEX not in files.sizes:
+        return _shards_without_index(files), None
+    label = files.label(INDEX)
+    listed = files.document(INDEX).get("weight_map")
+    if not (listed and isinstance(listed, dict) and all(type(v) is str for v in listed.values())):
+        raise Fp8ConvertError(
+            f"{label} has no weight_map from tensors to files. Save or download the model again."
+        )
+    weight_map = {tensor: shard.removeprefix("./") for tensor, shard in listed.items()}
+    names = sorted(set(weight_map.values()), key=lambda name: (len(name), name))
+    for name in names:
+        if name.startswith("/") or ".." in re.split(r"[/\\]", name):
+            raise Fp8ConvertError(
+                f"{label} points outside its folder, at {name}. "
+                "Put the shards beside the index, and list them by name alone."
+            )
+    if missing := [name for name in names if name not in files.sizes]:
+        raise Fp8ConvertError(
+            f"{files.label()} lacks {some(missing)}, which its index names. "
+            "Finish the download or the copy, then run again."
+        )
+    return names, weight_map
+
+
+def check_shards(files: Files, shards: Shards, weight_map: dict[str, str] | None) -> None:
+    """Each tensor is in one shard, and in the one that the index says."""
+    found: dict[str, str] = {}
+    for name, tensors in shards.items():
+        for tensor in tensors:
+            if (other := found.setdefault(tensor.name, name)) != name:
+                raise Fp8ConvertError(
+                    f"{tensor.name} is in both {files.label(other)} and {name}. "
+                    "Save the model again into an empty folder, or remove the stale shard."
+                )
+    if weight_map is None or weight_map == found:
+        return
+    wrong = min(name for name, _ in weight_map.items() ^ found.items())
+    claim = f"puts {wrong} in {weight_map[wrong]}" if wrong in weight_map else f"omits {wrong}"
+    raise Fp8ConvertError(
+        f"{files.label(INDEX)} {claim}, but it is in {found.get(wrong, 'no shard')}. "
+        "The index and the shards are not from one save: save or download the model again."
+    )
+
+
+def _check_only_shard(files: Files, name: str) -> str:
+    if name in ADAPTERS or not name.lower().endswith(".safetensors"):
+        raise _no_shards(files, [name])
+    if (numbered := _NUMBERED.fullmatch(name)) and int(numbered[3]) > 1:
+        raise Fp8ConvertError(
+            f"{files.label()} is one of {int(numbered[3])} shards, and not a model by itself. "
+            "Give its folder."
+        )
+    return name
+
+
+def _shards_without_index(files: Files) -> list[str]:
+    if SINGLE_SHARD in files.sizes:
+        return [SINGLE_SHARD]
+    visible = sorted(name for name in files.sizes if not is_clutter(name))
+    names = [
+        n for n in visible if n.endswith(".safetensors") and "/" not in n and n not in ADAPTERS
+    ]
+    if not names:
+        raise _no_shards(files, visible)
+    for stem, count in {(m[1], int(m[3])) for m in map(_NUMBERED.fullmatch, names) if m}:
+        if (present := sum(name.startswith(stem) for name in names)) != count:
+            raise Fp8ConvertError(
+                f"{files.label()} has no index, and {present} shards of a set of {count}. "
+                "Finish the download, or remove the shards of other saves."
+            )
+    return names
+
+
+def _no_shards(files: Files, names: Sequence[str]) -> Fp8ConvertError:
+    label = files.label()
+    if any(name in ADAPTERS for name in names):
+        return Fp8ConvertError(
+            f"{label} is a LoRA adapter, not a model. Merge it into its base with peft's "
+            "merge_and_unload(), save that, and convert it."
+        )
+    if inner := sorted({n.rpartition("/")[0] for n in names if n.endswith(".safetensors")}):
+        return Fp8ConvertError(
+            f"{label} has .safetensors files only in folders inside it ({some(inner)}). "
+            "Give the one to convert."
+        )
+    if others := [name for name in names if is_weights(name)]:
+        return Fp8ConvertError(
+            f"{label} has no safetensors weights, only {some(others)}, which fp8convert does not "
+            "open. Load the model in transformers and save it with save_pretrained()."
+        )
+    return Fp8ConvertError(
+        f"{label} is no safetensors checkpoint. Give a model's folder, or a .safetensors file."
+    )

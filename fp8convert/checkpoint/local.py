@@ -1,0 +1,70 @@
+"""A folder, a Hub cache snapshot or a single file on this machine."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from fp8convert.checkpoint.documents import CONFIG
+from fp8convert.checkpoint.files import Files, Origin
+from fp8convert.checkpoint.reader import Reader, stamp_of
+from fp8convert.checkpoint.side_files import MAX_DEPTH, is_clutter
+from fp8convert.errors import Fp8ConvertError, explained
+
+
+class LocalFiles(Files):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if path.is_dir():
+            self._root, depth = path, MAX_DEPTH
+            self.origin = _snapshot_origin(path.resolve()) or Origin(path.resolve().name)
+        elif path.is_file():
+            self._root, depth = path.parent, 0
+            self.origin = Origin(path.name)
+            self.only_shard = path.name
+        else:
+            raise Fp8ConvertError(f"{path} is neither a folder nor a file. Give one of those.")
+        with explained(f"read {path}"):
+            found = {path.name: path.stat()} if self.only_shard else {}
+            # Without a config, a file's neighbours are not a model's files.
+            if not self.only_shard or (self._root / CONFIG).exists():
+                found.update(_walk(self._root, "", depth))
+        self.sizes = {name: status.st_size for name, status in found.items()}
+        self._stamps = {name: stamp_of(status) for name, status in found.items()}
+
+    def label(self, name: str = "") -> str:
+        return str(self._root / name if name else self.path)
+
+    def head(self, name: str, size: int) -> bytes:
+        with closing(self.open(name)) as reader:
+            return bytes(reader.read(size))
+
+    def stamp(self, name: str) -> str:
+        return self._stamps[name]
+
+    def open(self, name: str) -> Reader:
+        return Reader(self._root / name, self._stamps[name])
+
+
+def _walk(folder: Path, prefix: str, depth: int) -> Iterator[tuple[str, os.stat_result]]:
+    """Links to files are followed, as a snapshot is made of them. Links to folders are not."""
+    with explained(f"read {folder}"), os.scandir(folder) as entries:
+        for entry in entries:
+            if is_clutter(entry.name):
+                continue
+            if entry.is_file():
+                yield prefix + entry.name, entry.stat()
+            elif entry.is_dir(follow_symlinks=False):
+                if depth:
+                    yield from _walk(Path(entry), f"{prefix}{entry.name}/", depth - 1)
+            elif not Path(entry).exists():
+                # Listed, so that it is an error only if the conversion needs it.
+                yield prefix + entry.name, entry.stat(follow_symlinks=False)
+
+
+def _snapshot_origin(folder: Path) -> Origin | None:
+    """The model behind `.../models--ORG--NAME/snapshots/COMMIT`."""
+    kind, *repo = folder.parent.parent.name.split("--")
+    if folder.parent.name == "snapshots" and kind == "models" and repo:
+        return Origin("/".join(repo), revision=folder.name)
+    return None

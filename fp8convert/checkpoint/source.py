@@ -1,0 +1,45 @@
+"""All that is known of a checkpoint before one weight is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fp8convert.checkpoint.documents import CONFIG, Document
+from fp8convert.checkpoint.files import Files, Origin
+from fp8convert.checkpoint.header import Tensor
+from fp8convert.checkpoint.index import ADAPTERS, Shards, check_shards, find_shards
+from fp8convert.checkpoint.side_files import choose_side_files
+from fp8convert.messages import Note
+
+
+@dataclass(frozen=True)
+class Source:
+    origin: Origin
+    shards: Shards
+    config: Document
+    side_files: Mapping[str, int]  # names and sizes
+    notes: tuple[Note, ...] = ()
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensors in self.shards.values() for tensor in tensors]
+
+
+def read_source(files: Files) -> Source:
+    names, weight_map = find_shards(files)
+    shards = {name: files.header(name) for name in names}
+    check_shards(files, shards, weight_map)
+    side_files, notes = choose_side_files(files.sizes, names)
+    if any(name in files.sizes for name in ADAPTERS):
+        text = (
+            "A LoRA adapter lies beside the model, and its changes are not in the output. "
+            "To include them, merge it first with peft's merge_and_unload()."
+        )
+        notes.append(Note(text, warning=True))
+    if CONFIG not in files.sizes:
+        text = (
+            f"The source has no {CONFIG}, so the output's holds only quantization_config. "
+            "Add the model's own keys to it before you load the model."
+        )
+        notes.append(Note(text, warning=True))
+    config = files.document(CONFIG) if CONFIG in files.sizes else {}
+    return Source(files.origin, shards, config, side_files, (*files.notes, *notes))

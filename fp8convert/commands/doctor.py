@@ -1,0 +1,63 @@
+"""`doctor`: which back ends this machine has, and whether each gives the reference's bytes."""
+
+import platform
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+
+from fp8convert.errors import Fp8ConvertError
+from fp8convert.quant.backend import Backend, Dtype, Kernel
+from fp8convert.quant.cpu import CpuBackend, runnable_versions
+from fp8convert.quant.devices import NO_CPU_KERNEL, open_cuda, open_reference
+from fp8convert.quant.probe import SelfCheckError, self_check
+from fp8convert.quant.recipes import RECIPES, Block
+
+_KERNELS = [
+    Kernel(dtype, Block(128, 128), recipe) for dtype in Dtype for recipe in RECIPES.values()
+]
+_PACKAGES = ("fp8convert", "torch", "numpy", "safetensors", "huggingface_hub", "cuda-bindings")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendCheck:
+    device: str  # cpu, cuda or reference
+    status: str  # ok, failed or unavailable
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorResult:
+    ok: bool  # no back end failed its self-check
+    backends: tuple[BackendCheck, ...]
+    versions: dict[str, str]
+
+
+def doctor() -> DoctorResult:
+    """Find the back ends, and check each against the torch reference on a small probe."""
+    reference = open_reference()
+    checks = [BackendCheck(device="reference", status="ok", detail=reference.detail)]
+    for version in runnable_versions():
+        checks.append(_check("cpu", partial(CpuBackend, version), reference))
+    if not runnable_versions():
+        checks.append(BackendCheck(device="cpu", status="unavailable", detail=NO_CPU_KERNEL))
+    checks.append(_check("cuda", partial(open_cuda, _KERNELS), reference))
+
+    versions = {"python": platform.python_version(), "platform": platform.platform()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    ok = all(check.status != "failed" for check in checks)
+    return DoctorResult(ok=ok, backends=tuple(checks), versions=versions)
+
+
+def _check(device: str, open_backend: Callable[[], Backend], reference: Backend) -> BackendCheck:
+    try:
+        with closing(open_backend()) as backend:
+            for kernel in _KERNELS:
+                self_check(backend, reference, kernel)
+    except Fp8ConvertError as error:
+        status = "failed" if isinstance(error, SelfCheckError) else "unavailable"
+        return BackendCheck(device=device, status=status, detail=str(error))
+    return BackendCheck(device=device, status="ok", detail=backend.detail)

@@ -1,0 +1,54 @@
+"""Notes and progress on stderr: a bar on a terminal, plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from fp8convert.messages import Note, printable
+from fp8convert.sizes import format_size
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Progress:
+    """Collects the notes, and shows them as they come if `shown`."""
+
+    def __init__(self, shown: bool) -> None:
+        self.notes: list[Note] = []
+        self._shown = shown
+        self.on_terminal = shown and sys.stderr.isatty()
+
+    def say(self, line: str) -> None:
+        if self._shown:
+            print(printable(line), file=sys.stderr, flush=True)
+
+    def add(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            self.notes.append(note)
+            self.say(f"{'warning' if note.warning else 'note'}: {note.text}")
+
+    @contextmanager
+    def counting(self, verb: str, total: int) -> Iterator[Callable[[int], object]]:
+        """Gives a function to call with each finished count of bytes."""
+        if self.on_terminal:
+            from tqdm import tqdm
+
+            with tqdm(desc=verb, total=total, unit="B", unit_scale=True, dynamic_ncols=True) as bar:
+                yield bar.update
+            return
+        start = last = time.monotonic()
+        done = 0
+
+        def advance(count: int) -> None:
+            nonlocal done, last
+            done += count
+            now = time.monotonic()
+            if count and (done == total or now - last >= _SECONDS_BETWEEN_LINES):
+                last, rate = now, done / max(now - start, 1e-6)
+                self.say(
+                    f"{verb}: {format_size(done)} of {format_size(total)}, "
+                    f"{format_size(rate)}/s, {(total - done) / rate:.0f} s left"
+                )
+
+        yield advance

@@ -1,0 +1,1 @@
+"""The arithmetic: recipes as data, and three back ends that give the same bytes."""

@@ -1,0 +1,100 @@
+"""Compiles kernels/cuda/quantize.cu with NVRTC, which needs no toolkit, and caches the result."""
+
+import hashlib
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cuda.bindings
+
+from fp8convert.errors import Fp8ConvertError, explained
+from fp8convert.quant.backend import Kernel
+from fp8convert.quant.installed import kernels_folder
+
+# Each float32 operation rounds once, as on the CPU.
+_EXACT = ("--fmad=false", "--prec-div=true", "--ftz=false")
+_RUN = 8  # weights that a thread loads at once
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One compiled form of the kernel."""
+
+    kernel: Kernel
+    arch: int  # 90 for sm_90
+    hardware_cast: bool
+
+    @property
+    def team(self) -> int:
+        """Threads for one block. With 8 runs each in flight, they keep the memory bus busy."""
+        block = self.kernel.block
+        return block.cols // _RUN * max(block.rows // 8, 1)
+
+    @property
+    def threads(self) -> int:
+        return max(self.team, 128)
+
+    @property
+    def macros(self) -> list[str]:
+        return [
+            f"-DDTYPE={self.kernel.dtype.value}",
+            f"-DSCALE_RULE={self.kernel.recipe.rule.value}",
+            f"-DBLOCK_ROWS={self.kernel.block.rows}",
+            f"-DBLOCK_COLS={self.kernel.block.cols}",
+            f"-DTEAM={self.team}",
+            f"-DTHREADS={self.threads}",
+            f"-DHARDWARE_CAST={int(self.hardware_cast)}",
+        ]
+
+
+def cubin(variant: Variant) -> bytes:
+    """Machine code for the variant, from the cache if it is there and whole."""
+    with explained("read the CUDA source; install fp8convert again"):
+        source = (kernels_folder() / "quantize.cu").read_bytes()
+        header = (kernels_folder() / "fp8.h").read_bytes()
+    options = [f"--gpu-architecture=sm_{variant.arch}", "--std=c++17", *_EXACT, *variant.macros]
+    key = hashlib.sha256(repr((source, header, options, cuda.bindings.__version__)).encode())
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    path = Path(cache, "fp8convert", f"{key.hexdigest()[:32]}.kernel")
+
+    # The driver may crash on damaged code, so a file starts with the digest of the rest. That also
+    # makes it safe for two processes to write one at once. A cache that fails only costs time.
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return stored[32:]
+    code = _compile(source, header, options)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(hashlib.sha256(code).digest() + code)
+    return code
+
+
+def _compile(source: bytes, header: bytes, options: list[str]) -> bytes:
+    from cuda.bindings import nvrtc
+
+    try:
+        _, program = nvrtc.nvrtcCreateProgram(source, b"quantize.cu", 1, [header], [b"fp8.h"])
+    except RuntimeError as error:  # the bindings load the library at the first call
+        raise Fp8ConvertError(
+            "NVRTC, CUDA's run-time compiler, is missing. Install fp8convert's `cuda` extra."
+        ) from error
+
+    def output(size_of: Any, read: Any) -> bytes:
+        buffer = bytearray(size_of(program)[1])
+        read(program, buffer)
+        return bytes(buffer)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        if status:
+            log = output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            reason = log.decode(errors="replace").strip("\0\n")
+            raise Fp8ConvertError(
+                f"NVRTC cannot compile the kernel for this GPU ({reason}). Upgrade NVRTC."
+            )
+        return output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
