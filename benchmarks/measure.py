@@ -1,0 +1,72 @@
+"""Timing in turns, so that a machine's drift falls on both sides of a ratio alike."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+FP8CONVERT = (sys.executable, "-m", "fp8convert")
+
+# A child's peak memory starts at its parent's, so a bare interpreter stands between the two.
+_PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+Command = Sequence[str | Path]
+
+
+@dataclass(frozen=True)
+class Settings:
+    scratch: Path
+    peer_python: str | None
+
+
+def in_turns(rivals: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each rival's seconds in each round, after one round that is not counted."""
+    results = [{name: rival() for name, rival in rivals.items()} for _ in range(rounds + 1)]
+    return {name: [result[name] for result in results[1:]] for name in rivals}
+
+
+def ratio(above: Sequence[float], below: Sequence[float]) -> str:
+    """The median of the rounds' ratios, and their range."""
+    ratios = [a / b for a, b in zip(above, below, strict=True)]
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def seconds(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def seconds_to_disk(command: Command, output: Path) -> float:
+    """The time until a command's fresh output is durable."""
+    shutil.rmtree(output, ignore_errors=True)
+    os.sync()
+    return seconds(lambda: (_run(command), os.sync()))
+
+
+def peak_mib(command: Command, output: Path) -> float:
+    shutil.rmtree(output, ignore_errors=True)
+    return int(_run([sys.executable, "-S", "-c", _PEAK, *command]).split()[-1]) / 1024
+
+
+def _run(command: Command) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(f"\n### {title}\n")
+    for row in columns, ["---"] * len(columns):
+        print("|", " | ".join(row), "|")
+    for row in rows:
+        print("|", " | ".join(row), "|", flush=True)

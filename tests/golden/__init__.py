@@ -1,0 +1,45 @@
+"""What other projects' own quantizers gave, on an x86-64 CPU with torch 2.13.0.
+
+Each JSON file names a peer's source and the call. It has a digest of the codes and one of the
+float32 scales, in 128x128 blocks, for the two inputs below and each linear weight of SmolLM2.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+
+
+def digest(array):
+    return hashlib.sha256(np.ascontiguousarray(array)).hexdigest()[:16]
+
+
+def digests_of(peer):
+    return json.loads(Path(__file__).with_name(f"{peer}.json").read_text())["digests"]
+
+
+def probe():
+    """bf16 bits. Each block holds every value in the 20 binades below its own largest one."""
+    row, col = np.ogrid[:2048, :8192]
+    block = 64 * (row // 128) + col // 128
+    within = 128 * (row % 128) + col % 128
+    peak = 128 * (117 + 12 * (block // 128) // 7) + block % 128
+    step = (40503 * within + 12345 * block) % 16384 % 5120
+    bits = (32768 * (step % 2) + peak - step // 2).astype(np.uint16)
+    assert digest(bits) == "eca2e631459745bf"
+    return bits
+
+
+def edge():
+    """bf16 bits: blocks of zeros and ones, then peaks at powers of two, the floor and the ends."""
+    constants = [np.full(128, bits) for bits in (0x0000, 0x8000, 0x3F80)]
+    peaks = (0x43E0, 0x43E1, 0x3FE0, 0x3FE1, 0x3BE0, 0x3BE1, 0x3728, 0x322C, 0x1941, 0x0001, 0x7F7F)
+    below = np.tile([0, 0, 1, 128, 1152, 2048, 32767, 32767], 16)
+    ramps = [32768 * (np.arange(128) % 2) + np.maximum(peak - below, 0) for peak in peaks]
+    bits = np.tile(np.concatenate(constants + ramps), (128, 1)).astype(np.uint16)
+    assert digest(bits) == "9242e13af88b3611"
+    return bits

@@ -1,0 +1,123 @@
+"""Stands in for the CUDA driver of an sm_80 card, and runs the real CUDA source on CPU threads."""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+import threading
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fp8convert.quant.installed import kernels_folder
+
+real = pytest.importorskip("cuda.bindings.driver")
+OK = real.CUresult.CUDA_SUCCESS
+
+
+def emulate(monkeypatch):
+    driver = Driver()
+    monkeypatch.setattr("fp8convert.quant.gpu.driver", driver)
+    monkeypatch.setattr("fp8convert.quant.gpu.cubin", lambda variant: tuple(variant.macros))
+    return driver
+
+
+@cache
+def _build(macros):
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, f"kernel{abs(hash(macros))}.so")
+        flags = "-std=c++20 -O1 -fno-strict-aliasing -ffp-contract=off -pthread -shared -fPIC"
+        source = Path(__file__).with_name("cuda_on_cpu.cpp")
+        command = [os.environ.get("CXX", "c++"), *flags.split(), *macros, source, "-o", library]
+        subprocess.run([*command, "-I", kernels_folder()], check=True)
+        return ctypes.CDLL(str(library))
+
+
+class Driver:
+    CUresult, CUdevice_attribute = real.CUresult, real.CUdevice_attribute
+
+    def __init__(self):
+        self.major = 8
+        self.after_launch = lambda codes_address: OK
+        self.memory = {}
+        self.streams = set()
+        self._one_kernel = threading.Lock()
+        self._contexts = threading.local()
+
+    def __getattr__(self, name):
+        """Every call but those that find the card and enter its context needs that context."""
+        function = object.__getattribute__(self, f"_{name}")
+
+        def in_context(*arguments):
+            assert getattr(self._contexts, "depth", 0), f"{name} without a current context"
+            return OK, function(*arguments)
+
+        return in_context
+
+    def cuInit(self, flags):
+        return (OK,)
+
+    def cuDeviceGetCount(self):
+        return OK, 1
+
+    def cuDeviceGet(self, index):
+        return OK, index
+
+    def cuDeviceGetName(self, length, device):
+        return OK, b"Emulator\0".ljust(length)
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        return OK, self.major if attribute.name.endswith("MAJOR") else 0
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return OK, "context"
+
+    def cuDevicePrimaryCtxRelease(self, device):
+        return (OK,)
+
+    def cuCtxPushCurrent(self, context):
+        self._contexts.depth = getattr(self._contexts, "depth", 0) + 1
+        return (OK,)
+
+    def cuCtxPopCurrent(self):
+        self._contexts.depth -= 1
+
+    def cuLaunchKernel(self, function, grid, *rest):
+        *_, stream, (values, types), _ = rest
+        assert stream in self.streams
+        with self._one_kernel:
+            function(grid, *(kind(value) for kind, value in zip(types, values, strict=True)))
+        return (self.after_launch(values[1]),)
+
+    def _cuModuleLoadData(self, macros):
+        return _build(macros)
+
+    def _cuModuleGetFunction(self, module, name):
+        return module.launch
+
+    def _cuStreamCreate(self, flags):
+        self.streams.add(stream := object())
+        return stream
+
+    def _cuStreamDestroy(self, stream):
+        self.streams.remove(stream)
+
+    def _cuMemAlloc(self, size, flags=0):
+        # 0xFF is NaN in every format here, so a stray read or a missing write shows.
+        block = np.full(size, 0xFF, np.uint8)
+        self.memory[block.ctypes.data] = block
+        return block.ctypes.data
+
+    def _cuMemFree(self, address):
+        del self.memory[address]
+
+    def _cuMemcpyHtoDAsync(self, to, source, size, stream):
+        ctypes.memmove(to, source, size)
+
+    def _cuModuleUnload(self, handle):
+        pass
+
+    _cuMemHostAlloc, _cuMemFreeHost = _cuMemAlloc, _cuMemFree
+    _cuMemcpyDtoHAsync, _cuStreamSynchronize = _cuMemcpyHtoDAsync, _cuModuleUnload

@@ -1,0 +1,79 @@
+import ctypes
+
+import pytest
+
+import fp8convert
+from fp8convert.quant import devices
+from tests.checkpoints import UP, assert_refused, contents, gaussian, save
+from tests.quant.emulator import OK, emulate
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    return emulate(monkeypatch)
+
+
+@pytest.fixture
+def src(tmp_path):
+    return save(tmp_path / "src", {UP: gaussian(1024, 1024), "model.norm.weight": gaussian(9)})
+
+
+@pytest.fixture
+def any_source_is_large(monkeypatch):
+    monkeypatch.setattr(devices, "GPU_WORTHWHILE_BYTES", 0)
+
+
+def spoil_one_code(codes_address):
+    ctypes.c_uint8.from_address(codes_address + 5).value ^= 1
+    return OK
+
+
+def test_cuda_writes_the_cpus_folder_and_frees_what_it_took(driver, src, tmp_path):
+    result = fp8convert.convert(src, tmp_path / "cuda", device="cuda", threads=2, max_memory="2MB")
+    fp8convert.convert(src, tmp_path / "cpu", device="cpu")
+    assert (result.device, result.device_detail) == ("cuda", "Emulator, sm_80")
+    assert contents(tmp_path / "cuda") == contents(tmp_path / "cpu")
+    assert not driver.memory
+    assert not driver.streams
+
+
+def test_auto_leaves_a_small_source_to_the_cpu(driver, src, dst):
+    result = fp8convert.convert(src, dst)
+    assert result.device == "cpu"
+    assert "Below 4.0 GB" in result.device_reason
+
+
+def test_auto_gives_a_large_source_to_the_gpu(driver, any_source_is_large, src, dst):
+    assert fp8convert.convert(src, dst).device == "cuda"
+
+
+def test_a_gpu_that_gets_one_code_wrong_is_refused(driver, src, dst):
+    driver.after_launch = spoil_one_code
+    assert_refused(src, dst, "failed its self-check: code [0, 5]", device="cuda")
+    assert not driver.memory
+
+
+def test_auto_says_why_it_passes_over_a_faulty_gpu(driver, any_source_is_large, src, dst):
+    driver.after_launch = spoil_one_code
+    result = fp8convert.convert(src, dst)
+    assert result.device == "cpu"
+    assert "failed its self-check" in result.device_reason
+
+
+def test_doctor_fails_a_faulty_gpu(driver):
+    driver.after_launch = spoil_one_code
+    result = fp8convert.doctor()
+    assert not result.ok
+    assert [check.device for check in result.backends if check.status == "failed"] == ["cuda"]
+
+
+def test_a_gpu_fault_in_the_middle_of_a_run_leaves_nothing(driver, src, dst):
+    statuses = iter([OK] * 3)  # the self-check launches twice
+    driver.after_launch = lambda _: next(statuses, driver.CUresult.CUDA_ERROR_ECC_UNCORRECTABLE)
+    assert_refused(src, dst, "CUDA_ERROR_ECC_UNCORRECTABLE", device="cuda", max_memory="1MB")
+
+
+def test_a_gpu_that_is_too_old_or_not_there_is_refused(driver, src, dst):
+    assert_refused(src, dst, "There is no cuda:1", device="cuda:1")
+    driver.major = 7
+    assert_refused(src, dst, "is sm_70; the kernel needs sm_80", device="cuda")

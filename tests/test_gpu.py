@@ -1,0 +1,99 @@
+"""Whole conversions on a real card. The kernel's own cases are in quant/test_backends.py."""
+
+import json
+
+import pytest
+import torch
+
+import fp8convert
+from fp8convert.quant.backend import Dtype, Kernel
+from fp8convert.quant.recipes import RECIPES, Block
+from tests.checkpoints import DOWN, UP, assert_refused, contents, decoder, gaussian, load, save
+from tests.cli.process import imported_by, run
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("threads", "max_memory"), [(1, None), (16, None), (4, "2MB")])
+def test_the_gpu_writes_the_cpus_folder(tmp_path, recipe, threads, max_memory):
+    tensors = decoder(hidden=1024, inner=4096) | {
+        "model.layers.2.mlp.down_proj.weight": gaussian(577, 7001, dtype=torch.float32),
+        "model.layers.2.self_attn.o_proj.weight": gaussian(576, 1096, dtype=torch.float16),
+    }
+    src = save(tmp_path / "src", tensors, shards=3)
+    fp8convert.convert(src, tmp_path / "cpu", recipe=recipe, device="cpu")
+    result = fp8convert.convert(
+        src, tmp_path / "gpu", recipe=recipe, device="cuda", threads=threads, max_memory=max_memory
+    )
+    assert result.device == "cuda"
+    assert contents(tmp_path / "gpu") == contents(tmp_path / "cpu")
+
+
+def test_the_gpu_finds_a_nan(tmp_path, dst):
+    tensors = decoder()
+    tensors[UP][200, 17] = torch.nan
+    assert_refused(save(tmp_path / "src", tensors), dst, "NaN at [200, 17]", device="cuda")
+
+
+def test_converting_on_the_gpu_imports_no_torch(src, dst):
+    modules = imported_by("convert", src, dst, "--device", "cuda")
+    assert "fp8convert.quant.cuda" in modules
+    assert "torch" not in modules
+
+
+def test_doctor_passes_the_gpu():
+    checks = json.loads(run("doctor", "--json").stdout)["backends"]
+    assert [check["status"] for check in checks if check["device"] == "cuda"] == ["ok"]
+
+
+def test_offsets_past_32_bits_are_right_on_torchs_pointers_and_stream():
+    from fp8convert.quant import reference
+    from fp8convert.quant.gpu import Gpu
+
+    if torch.cuda.mem_get_info()[0] < 16e9:
+        pytest.skip("needs 16 GB on the card")
+    kernel = Kernel(Dtype.BF16, Block(128, 128), RECIPES["ue8m0"])
+    weight = torch.randn(65536 + 1024, 65536, dtype=torch.bfloat16, device="cuda")
+    codes = torch.empty_like(weight, dtype=torch.uint8)
+    scales = torch.empty(kernel.block.grid(*weight.shape), device="cuda")
+    gpu = Gpu()
+    with gpu:
+        gpu.load(kernel)
+        pointers = weight.data_ptr(), codes.data_ptr(), scales.data_ptr()
+        gpu.launch(kernel, pointers, weight.shape, torch.cuda.current_stream().cuda_stream)
+    right_codes, right_scales = reference.quantize(weight[-2048:], kernel.block, kernel.recipe)
+    assert torch.equal(codes[-2048:], right_codes.view(torch.uint8))
+    assert torch.equal(scales[-16:], right_scales)
+    gpu.close()
+
+
+def test_a_real_fp8_matrix_product_reads_the_output_as_we_mean_it(tmp_path, dst):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("torch multiplies with 128x128 scales only on Hopper")
+    # Blocks of very different sizes, so that a misplaced or inverted scale ruins the product.
+    sizes = 2.0 ** torch.arange(32).remainder(7).reshape(4, 8)
+    weight = (gaussian(512, 1024) * torch.kron(sizes, torch.ones(128, 128))).bfloat16()
+    fp8convert.convert(save(tmp_path / "src", {DOWN: weight}), dst, device="cuda")
+    codes, scales = (load(dst)[name].cuda() for name in (DOWN, f"{DOWN}_scale_inv"))
+    inputs = torch.randn(256, 1024, device="cuda").to(torch.float8_e4m3fn)
+    ones = torch.ones(8, 256, device="cuda").T
+    product = torch._scaled_mm(inputs, codes.T, ones, scales.T, out_dtype=torch.float32)
+    exact = inputs.float() @ weight.cuda().float().T
+    assert (product - exact).norm() / exact.norm() < 0.03
+
+
+def test_transformers_loads_the_output_on_the_gpu_as_fp8(tmp_path, dst):
+    from transformers import AutoModelForCausalLM
+
+    from tests.models import tiny_model
+
+    tiny_model("qwen3").save_pretrained(tmp_path / "src")
+    fp8convert.convert(tmp_path / "src", dst, device="cuda")
+    model, info = AutoModelForCausalLM.from_pretrained(
+        dst, device_map="cuda", output_loading_info=True
+    )
+    assert not any(info.values())
+    if torch.cuda.get_device_capability() >= (8, 9):
+        loaded = model.state_dict()[UP]
+        assert torch.equal(loaded.cpu().view(torch.uint8), load(dst)[UP].view(torch.uint8))
