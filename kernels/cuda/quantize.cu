@@ -97,12 +97,20 @@ FP8_INLINE unsigned two_codes(float first, float second) {
 #endif
 }
 
+// weight / scale, with the one rounding of a true division but not its cost.
+FP8_INLINE float divide(float weight, float scale, float reciprocal) {
+  const float estimate = weight * reciprocal;
+  if constexpr (rule == POWER_OF_TWO) return estimate;  // this reciprocal is exact
+  if constexpr (dtype == F32) return weight / scale;
+  // A fused multiply-add gives the estimate's excess exactly, and a second takes it off. The tests
+  // try every pair of 16-bit mantissas. With a scale above 2^-90, the excess underflows only where
+  // the code is zero anyway. Written with these signs, -0 stays -0.
+  return fmaf(-fmaf(estimate, scale, -weight), reciprocal, estimate);
+}
+
 FP8_INLINE Codes cast(const Run& run, float scale) {
-  // The reciprocal of a power of two is exact, so the product is the quotient.
   const float reciprocal = 1 / scale;
-  const auto scaled = [&](int i) {
-    return rule == POWER_OF_TWO ? weight_at(run, i) * reciprocal : weight_at(run, i) / scale;
-  };
+  const auto scaled = [&](int i) { return divide(weight_at(run, i), scale, reciprocal); };
   Codes codes = {};
 #pragma unroll
   for (int i = 0; i < RUN; i += 2)

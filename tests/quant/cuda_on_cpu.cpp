@@ -2,6 +2,7 @@
 // This finds faults of indexing, edges and rounding. It does not find races.
 #include <algorithm>
 #include <barrier>
+#include <cmath>
 #include <deque>
 #include <thread>
 #include <vector>

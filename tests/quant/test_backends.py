@@ -105,6 +105,16 @@ def test_every_value_at_every_scale_equals_the_reference(name, quantize, kernel)
 
 
 @on_each_backend
+@pytest.mark.parametrize("dtype", [Dtype.BF16, Dtype.F16], ids=["BF16", "F16"])
+def test_every_mantissa_divided_by_every_scale_equals_the_reference(quantize, dtype):
+    binade = dtype.infinity & -dtype.infinity
+    peaks = dtype.infinity // 4 * 3 // binade * binade + np.arange(binade)
+    weights = np.maximum(peaks[:, None] - np.arange(128 * 128), 0).astype(dtype.bits)
+    weights, kernel = weights.reshape(-1, 128), Kernel(dtype, BLOCK, RECIPES["float"])
+    assert_same(quantize(kernel, weights), REFERENCE.quantize(kernel, weights))
+
+
+@on_each_backend
 @for_each_kernel
 @settings(max_examples=15)
 @given(rows=st.integers(1, 300), cols=st.integers(1, 300) | st.sampled_from([576, 1024, 2051]))
