@@ -11,6 +11,7 @@ from fp8convert.quant.backend import Dtype, Kernel
 from fp8convert.quant.gpu import Gpu
 from fp8convert.quant.recipes import RECIPES, Block
 from fp8convert.quant.reference import TORCH_DTYPES
+from fp8convert.sizes import MIB
 
 SHAPES = ((2048, 7168), (7168, 18432), (32768, 16384))
 CASES = (
@@ -33,13 +34,14 @@ def run(settings: Settings) -> None:
 def _row(dtype: Dtype, side: int, recipe: str, software_cast: bool) -> Iterator[str]:
     kernel = Kernel(dtype, Block(side, side), RECIPES[recipe])
     yield f"{dtype.name}, {kernel.block}, {recipe}{', software cast' * software_cast}"
-    gpu = Gpu(software_cast=software_cast)
+    gpu, rates = Gpu(software_cast=software_cast), []
     with gpu:
         gpu.load(kernel)
         for shape in SHAPES:
             times, moved = _measure(gpu, kernel, shape)
             yield ratio(times["copy"], times["kernel"])
-    yield f"{moved / median(times['copy']) / 1e12:.2f}"
+            rates.append(f"{moved / median(times['copy']) / 1e12:.1f}")
+    yield ", ".join(rates)
     gpu.close()
 
 
@@ -50,8 +52,8 @@ def _measure(gpu: Gpu, kernel: Kernel, shape: tuple[int, int]) -> tuple[dict, in
     codes = torch.empty_like(weights, dtype=torch.uint8)
     scales = torch.empty(count, *kernel.block.grid(*shape), device="cuda")
     moved = weights.nbytes + codes.nbytes + scales.nbytes
-    # A copy of n bytes moves 2n. Each piece stays aligned, as the copy needs for its full speed.
-    piece = moved // count // 2 // 512 * 512
+    # A copy of n bytes moves 2n. It is fastest on whole MiB, so the odd bytes are spared it.
+    piece = moved // count // 2 // MIB * MIB
     source, target = torch.randint(256, (2, count, piece), dtype=torch.uint8, device="cuda")
 
     def quantize(i: int) -> None:
@@ -59,24 +61,17 @@ def _measure(gpu: Gpu, kernel: Kernel, shape: tuple[int, int]) -> tuple[dict, in
         gpu.launch(kernel, pointers, shape, torch.cuda.current_stream().cuda_stream)
 
     steps = {"kernel": quantize, "copy": lambda i: target[i].copy_(source[i])}
-    graphs = {name: partial(_replay, _capture(step, count)) for name, step in steps.items()}
-    return in_turns(graphs, rounds=15), moved
+    return in_turns({n: partial(_seconds, step, count) for n, step in steps.items()}, 15), moved
 
 
-def _capture(step: Callable[[int], object], count: int) -> torch.cuda.CUDAGraph:
-    """A graph, so that Python's time for each launch stays out of the figures."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for i in range(count):
-            step(i)
-    return graph
-
-
-def _replay(graph: torch.cuda.CUDAGraph) -> float:
+def _seconds(step: Callable[[int], object], count: int) -> float:
+    # The card spins while the steps are queued, so Python's time stays out of the figures. A CUDA
+    # graph would do that too, but it runs some copies a third slower, which flatters the kernel.
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph.replay()  # keeps the card busy while the timed replay is queued
+    torch.cuda._sleep(20_000_000)
     start.record()
-    graph.replay()
+    for i in range(count):
+        step(i)
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / 1e3

@@ -1,6 +1,7 @@
 """Results as tables or JSON on stdout, failures on stderr, and the exit codes."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -75,8 +76,12 @@ def print_doctor(result: "DoctorResult") -> None:
 
 def _print_line(label: str, style: str, text: str, *, stderr: bool = False) -> None:
     """One unwrapped line, in which `text` is never read as markup."""
+    stream = sys.stderr if stderr else sys.stdout
+    if not stream.isatty():  # importing rich for no colour would be a tenth of a small conversion
+        print(label, printable(text), file=stream)
+        return
     from rich.console import Console
     from rich.text import Text
 
     line = Text.assemble((label, style), " ", printable(text))
-    Console(stderr=stderr).print(line, soft_wrap=True)
+    Console(file=stream).print(line, soft_wrap=True)

@@ -9,8 +9,9 @@ from fp8convert.quant.backend import Backend, Kernel
 from fp8convert.quant.cpu import CpuBackend, runnable_versions
 from fp8convert.sizes import format_size
 
-# A GPU takes most of a second to start, and reading the files limits it as it does the CPU.
-GPU_WORTHWHILE_BYTES = 4_000_000_000
+# A GPU takes half a second to start, and the disk limits it as it does the CPU. In
+# benchmarks/cuda_command.py it loses at 4 GB and wins narrowly at 16.
+GPU_WORTHWHILE_BYTES = 10_000_000_000
 
 NO_CPU_KERNEL = (
     "The C++ kernel is not installed, so the CPU runs the torch reference: the same bytes, but "

@@ -40,7 +40,7 @@ def test_cuda_writes_the_cpus_folder_and_frees_what_it_took(driver, src, tmp_pat
 def test_auto_leaves_a_small_source_to_the_cpu(driver, src, dst):
     result = fp8convert.convert(src, dst)
     assert result.device == "cpu"
-    assert "Below 4.0 GB" in result.device_reason
+    assert "Below 10.0 GB" in result.device_reason
 
 
 def test_auto_gives_a_large_source_to_the_gpu(driver, any_source_is_large, src, dst):
