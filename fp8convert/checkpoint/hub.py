@@ -14,9 +14,11 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     http_stream_backoff,
 )
 
+from fp8convert.checkpoint.documents import CONFIG, INDEX
 from fp8convert.checkpoint.files import Files, Origin
 from fp8convert.checkpoint.local import LocalFiles
 from fp8convert.checkpoint.reader import Reader
+from fp8convert.checkpoint.side_files import is_weights
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.messages import Note
 from fp8convert.sizes import format_size
@@ -34,10 +36,11 @@ def open_hub(repo: str, revision: str | None) -> Files:
     except _Unreachable:
         folder = "--".join(["models", *repo.split("/")])
         snapshot = Path(constants.HF_HUB_CACHE, folder, "snapshots", commit)
-        if not snapshot.is_dir():
+        if not (snapshot / CONFIG).exists():
             raise
     files = LocalFiles(snapshot)
-    files.notes = (Note("The Hub is out of reach, so only the files in its cache are used."),)
+    text = "The Hub is out of reach. Side files that are not in its cache are not in the output."
+    files.notes = (Note(text, warning=True),)
     return files
 
 
@@ -89,7 +92,10 @@ class HubFiles(Files):
         return bytes(data[:size])
 
     def prepare(self, names: Collection[str], *, progress: bool) -> None:
-        missing = [name for name in names if not self._cached(name)]
+        # The cache gets a whole model, shards last: offline, a missing shard is noticed, while a
+        # missing tokenizer is not.
+        wanted = sorted({*names, CONFIG, INDEX} & self.sizes.keys(), key=is_weights)
+        missing = [name for name in wanted if not self._cached(name)]
         needed = sum(self.sizes[name] for name in missing)
         with _hub_errors(self._repo, self._commit):
             cache = Path(constants.HF_HUB_CACHE)

@@ -1,0 +1,63 @@
+"""SmolLM2-135M-Instruct, judged by the peers' digests and by transformers."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Config
+
+from fp8convert import convert
+from tests import golden
+from tests.checkpoints import contents, load, raw, save
+
+
+def assert_peers_bytes(folder, peer):
+    output = load(folder)
+    ours = {
+        name: [golden.digest(raw(output[name])), golden.digest(raw(output[f"{name}_scale_inv"]))]
+        for name in output
+        if output[name].dtype == torch.float8_e4m3fn
+    }
+    assert len(ours) == 210
+    assert ours.items() <= golden.digests_of(peer).items()
+
+
+# LMDeploy's floor is lower than that of `float`, but no block of this model is near either.
+@pytest.mark.parametrize(
+    ("recipe", "peer"), [("ue8m0", "deepgemm-block-ue8m0"), ("float", "lmdeploy")]
+)
+def test_every_code_and_scale_is_the_peers(smollm, dst, recipe, peer):
+    convert(smollm, dst, recipe=recipe, block="128x128")
+    assert_peers_bytes(dst, peer)
+
+
+def test_shards_threads_and_memory_change_no_byte(smollm, tmp_path):
+    src = save(tmp_path / "src", load(smollm), shards=11)
+    folders = []
+    for threads, max_memory in (1, "1MB"), (3, "4MiB"), (32, "1GiB"):
+        dst = tmp_path / max_memory
+        convert(src, dst, block="128x128", threads=threads, max_memory=max_memory)
+        folders.append(contents(dst))
+    assert folders[0] == folders[1] == folders[2]
+    assert_peers_bytes(dst, "deepgemm-block-ue8m0")
+
+
+def test_transformers_loads_the_readmes_model_and_it_answers_as_the_source_does(smollm, dst):
+    result = convert(golden.MODEL, dst)
+    assert (result.block, result.tensors_quantized, result.tensors_kept) == ((64, 64), 210, 62)
+    model, info = AutoModelForCausalLM.from_pretrained(
+        dst, output_loading_info=True, quantization_config=FineGrainedFP8Config(dequantize=True)
+    )
+    assert not any(info.values())
+    tokenizer = AutoTokenizer.from_pretrained(dst)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(
+        question, add_generation_prompt=True, return_tensors="pt"
+    )
+    tokens = model.float().generate(**prompt, max_new_tokens=24, do_sample=False)
+    assert "Paris" in tokenizer.decode(tokens[0])
+
+    source = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
+    with torch.no_grad():
+        ours, theirs = (m(tokens).logits[0].log_softmax(-1) for m in (model, source))
+    divergence = (theirs.exp() * (theirs - ours)).sum(-1).mean()
+    assert 0 < divergence < 0.05
+    assert (ours.argmax(-1) == theirs.argmax(-1)).float().mean() > 0.85

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fp8convert.checkpoint.header import Tensor
+from fp8convert.planning.plan import Quantize
+from fp8convert.quant.backend import Dtype, Kernel
+from fp8convert.quant.recipes import BLOCK_COLS, BLOCK_ROWS, RECIPES, Block
+from fp8convert.run.budget import LEAST_MEMORY, Limits, make_budget, parse_limits, usable_cores
+from fp8convert.run.strips import buffer_needed, cut
+
+
+@given(
+    shape=st.tuples(st.integers(1, 600), st.integers(1, 1 << 22)),
+    block=st.builds(Block, st.sampled_from(BLOCK_ROWS), st.sampled_from(BLOCK_COLS)),
+    dtype=st.sampled_from(Dtype),
+    limits=st.builds(Limits, st.integers(1, 256), st.integers(LEAST_MEMORY, 1 << 30)),
+)
+def test_strips_cover_any_weight_within_any_budget(shape, block, dtype, limits):
+    job = Quantize(Tensor("w", dtype.name, shape), Kernel(dtype, block, RECIPES["ue8m0"]), 0, 0)
+    budget = make_budget([job], limits, preferred_strip=3 << 19)
+    assert 1 <= budget.threads <= limits.threads
+    assert budget.threads * budget.buffer_bytes <= limits.memory
+    strips = list(cut(job, budget.strip_bytes, budget.buffer_bytes))
+    assert sum(strip.size for strip in strips) == job.tensor.size
+    assert max(buffer_needed(job.kernel, s.rows, s.cols) for s in strips) <= budget.buffer_bytes
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("max 100000", 64), ("250000 100000", 3), (None, 64)])
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, quota, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    if quota:
+        (tmp_path / "cpu.max").write_text(quota)
+    assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("256MiB", 256 << 20), ("2 GB", 2 * 10**9), ("1.5g", 15 * 10**8), (10**7, 10**7)],
+)
+def test_sizes_are_read_as_people_write_them(text, size):
+    assert parse_limits(None, text).memory == size
