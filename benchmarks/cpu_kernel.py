@@ -33,7 +33,7 @@ def _row(shape: tuple[int, int], recipe: str, outliers: bool) -> Iterator[str]:
     weights = allocate(2 * count).view(np.uint16).reshape(shape)
     weights[:] = np.resize(gaussian(), shape)
     if outliers:
-        weights[::128, ::128] = 0x4400  # 512.0, which makes most other codes subnormal
+        weights[::128, ::128] = 0x4080  # 4.0: 1 code in 100 is subnormal, the worst for the branch
     copy, codes = allocate(2 * count), allocate(count).reshape(shape)
     scales = np.empty(BLOCK.grid(*shape), np.float32)
     kernel = Kernel(Dtype.BF16, BLOCK, RECIPES[recipe])

@@ -18,8 +18,9 @@ enable_language(CXX)
 add_library(cpu MODULE cpu/portable.cpp)
 set_target_properties(cpu PROPERTIES PREFIX "" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
 target_compile_features(cpu PRIVATE cxx_std_17)
-# These follow the user's CXXFLAGS, so the bytes do not depend on them.
-target_compile_options(cpu PRIVATE -O3 -fno-fast-math -ffp-contract=off -Wall -Wextra)
+# These follow the user's CXXFLAGS, so the bytes do not depend on them. Only the arbitrary codes
+# of a block with a NaN can overflow, and -fwrapv keeps that defined.
+target_compile_options(cpu PRIVATE -O3 -fno-fast-math -ffp-contract=off -fwrapv -Wall -Wextra)
 
 # Ask the compiler, since the build machine's processor is not always the target's.
 include(CheckCXXSourceCompiles)

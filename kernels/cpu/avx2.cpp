@@ -6,7 +6,7 @@
 
 namespace {
 
-U16 saturating_sub(U16 a, U16 b) { return U16(_mm256_subs_epu16(__m256i(a), __m256i(b))); }
+I16 saturating_sub(I16 a, I16 b) { return I16(_mm256_subs_epu16(__m256i(a), __m256i(b))); }
 
 U32 load_zero_extended(const uint16_t* from) {
   return U32(_mm256_cvtepu16_epi32(load<__m128i>(from)));
@@ -15,19 +15,21 @@ U32 load_zero_extended(const uint16_t* from) {
 Floats load_halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 // A pack works inside each 128-bit lane; the permutations put the lanes' pieces back in order.
-U8 high_bytes(U16 a, U16 b) {
-  const __m256i packed = _mm256_packus_epi16(__m256i(a >> 8), __m256i(b >> 8));
-  return U8(_mm256_permute4x64_epi64(packed, 0b11'01'10'00));
+I8 narrow(I16 a, I16 b) {
+  const __m256i packed = _mm256_packs_epi16(__m256i(a), __m256i(b));
+  return I8(_mm256_permute4x64_epi64(packed, 0b11'01'10'00));
 }
 
-U8 low_bytes(U32 a, U32 b, U32 c, U32 d) {
+I8 low_bytes(U32 a, U32 b, U32 c, U32 d) {
   const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
   const __m256i packed = _mm256_packus_epi16(_mm256_packus_epi32(__m256i(a), __m256i(b)),
                                              _mm256_packus_epi32(__m256i(c), __m256i(d)));
-  return U8(_mm256_permutevar8x32_epi32(packed, order));
+  return I8(_mm256_permutevar8x32_epi32(packed, order));
 }
 
-void store_past_cache(uint8_t* aligned, U8 bytes) {
+bool any_below(I8 bytes, int8_t bound) { return _mm256_movemask_epi8(__m256i(bytes < bound)); }
+
+void store_past_cache(uint8_t* aligned, I8 bytes) {
   _mm256_stream_si256((__m256i*)aligned, __m256i(bytes));
 }
 

@@ -6,7 +6,7 @@
 
 namespace {
 
-U16 saturating_sub(U16 a, U16 b) { return U16(_mm512_subs_epu16(__m512i(a), __m512i(b))); }
+I16 saturating_sub(I16 a, I16 b) { return I16(_mm512_subs_epu16(__m512i(a), __m512i(b))); }
 
 U32 load_zero_extended(const uint16_t* from) {
   return U32(_mm512_cvtepu16_epi32(load<__m256i>(from)));
@@ -15,20 +15,24 @@ U32 load_zero_extended(const uint16_t* from) {
 Floats load_halves(const uint16_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 
 // A pack works inside each 128-bit lane; the permutations put the lanes' pieces back in order.
-U8 high_bytes(U16 a, U16 b) {
+I8 narrow(I16 a, I16 b) {
   const __m512i order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
-  const __m512i packed = _mm512_packus_epi16(__m512i(a >> 8), __m512i(b >> 8));
-  return U8(_mm512_permutexvar_epi64(order, packed));
+  const __m512i packed = _mm512_packs_epi16(__m512i(a), __m512i(b));
+  return I8(_mm512_permutexvar_epi64(order, packed));
 }
 
-U8 low_bytes(U32 a, U32 b, U32 c, U32 d) {
+I8 low_bytes(U32 a, U32 b, U32 c, U32 d) {
   const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
   const __m512i packed = _mm512_packus_epi16(_mm512_packus_epi32(__m512i(a), __m512i(b)),
                                              _mm512_packus_epi32(__m512i(c), __m512i(d)));
-  return U8(_mm512_permutexvar_epi32(order, packed));
+  return I8(_mm512_permutexvar_epi32(order, packed));
 }
 
-void store_past_cache(uint8_t* aligned, U8 bytes) {
+bool any_below(I8 bytes, int8_t bound) {
+  return _mm512_cmplt_epi8_mask(__m512i(bytes), _mm512_set1_epi8(bound));
+}
+
+void store_past_cache(uint8_t* aligned, I8 bytes) {
   _mm512_stream_si512((__m512i*)aligned, __m512i(bytes));
 }
 

@@ -8,11 +8,7 @@ typedef uint16_t FourHalfwords __attribute__((vector_size(8)));
 typedef uint16_t SixteenHalfwords __attribute__((vector_size(32)));
 typedef uint32_t SixteenWords __attribute__((vector_size(64)));
 
-// Both arguments are below 2^15 wherever the kernel calls this, so a signed maximum will do.
-U16 saturating_sub(U16 a, U16 b) {
-  using I16 = VectorOf<int16_t>::type;
-  return U16(larger(I16(a), I16(b))) - b;
-}
+I16 saturating_sub(I16 a, I16 b) { return larger(a, b) - b; }
 
 U32 load_zero_extended(const uint16_t* from) {
   return __builtin_convertvector(load<FourHalfwords>(from), U32);
@@ -20,21 +16,27 @@ U32 load_zero_extended(const uint16_t* from) {
 
 Floats load_halves(const uint16_t* from) { return widen<F16, Floats>(load_zero_extended(from)); }
 
-U8 high_bytes(U16 a, U16 b) {
-  const U16 halves[] = {a >> 8, b >> 8};
+I8 narrow(I16 a, I16 b) {
+  const auto clamp = [](I16 x) { return smaller(larger(x, I16{} - 128), I16{} + 127); };
+  const I16 halves[] = {clamp(a), clamp(b)};
   SixteenHalfwords all;
   memcpy(&all, halves, sizeof all);
-  return __builtin_convertvector(all, U8);
+  return __builtin_convertvector(all, I8);
 }
 
-U8 low_bytes(U32 a, U32 b, U32 c, U32 d) {
+bool any_below(I8 bytes, int8_t bound) {
+  const auto halves = VectorOf<uint64_t>::type(bytes < bound);
+  return halves[0] | halves[1];
+}
+
+I8 low_bytes(U32 a, U32 b, U32 c, U32 d) {
   const U32 quarters[] = {a, b, c, d};
   SixteenWords all;
   memcpy(&all, quarters, sizeof all);
-  return __builtin_convertvector(__builtin_convertvector(all, SixteenHalfwords), U8);
+  return __builtin_convertvector(__builtin_convertvector(all, SixteenHalfwords), I8);
 }
 
-void store_past_cache(uint8_t* aligned, U8 bytes) { memcpy(aligned, &bytes, sizeof bytes); }
+void store_past_cache(uint8_t* aligned, I8 bytes) { memcpy(aligned, &bytes, sizeof bytes); }
 
 }  // namespace
 

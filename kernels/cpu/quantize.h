@@ -16,17 +16,18 @@ template <class T>
 struct VectorOf {
   typedef T type __attribute__((vector_size(VECTOR_BYTES)));
 };
-using U8 = VectorOf<uint8_t>::type;
-using U16 = VectorOf<uint16_t>::type;
+using I8 = VectorOf<int8_t>::type;
+using I16 = VectorOf<int16_t>::type;
 using U32 = VectorOf<uint32_t>::type;
 using Floats = VectorOf<float>::type;
 
-inline U16 saturating_sub(U16 a, U16 b);
+inline I16 saturating_sub(I16 a, I16 b);  // of values that are not negative, and stops at 0
 inline U32 load_zero_extended(const uint16_t* from);
 inline Floats load_halves(const uint16_t* from);
-inline U8 high_bytes(U16 a, U16 b);
-inline U8 low_bytes(U32 a, U32 b, U32 c, U32 d);
-inline void store_past_cache(uint8_t* aligned, U8 bytes);
+inline I8 narrow(I16 a, I16 b);  // saturating
+inline bool any_below(I8 bytes, int8_t bound);
+inline I8 low_bytes(U32 a, U32 b, U32 c, U32 d);
+inline void store_past_cache(uint8_t* aligned, I8 bytes);
 
 constexpr int STEP = VECTOR_BYTES;  // weights per iteration: one vector of codes
 constexpr int PANEL_COLS = 1024;    // two panels of 128 bf16 rows fit in a core's L2 cache
@@ -56,29 +57,40 @@ struct Types<F32> {
 // --- The cast in 16-bit integers: bf16 weights under a power-of-two scale
 // -------------------------
 
-// The bits of scale * 2^-11. The integer cast needs them to be those of a normal bf16.
-constexpr float LEAST_INTEGER_SCALE = 0x1p-115f;
-FP8_INLINE uint16_t origin_of(float scale) { return (bit_cast<unsigned>(scale) >> 16) - (11 << 7); }
+// The origin is the bits of scale * 2^-7. Subtracting it from a magnitude's bits divides by the
+// scale, and leaves e4m3's exponent above bf16's 7 mantissa bits: a code with 4 bits to round off.
+FP8_INLINE int16_t origin_of(float scale) { return (bit_cast<unsigned>(scale) >> 16) - (7 << 7); }
 
-// Codes in the high bytes. Subtracting the origin divides by the scale, and leaves y: 128 for each
-// binade above 2^-11, plus the mantissa. We want 256 times the unrounded code. That is y itself
-// around half the least code (2^-10, y = 128), and its slope doubles at each of the codes 1, 2, 4
-// and 8; from there on e4m3 is a floating-point format too, and the slope stays. So subnormal codes
-// need no branch, and the speed does not depend on the data.
-FP8_INLINE U16 e4m3_of_bf16(U16 bits, U16 origin) {
-  U16 y = saturating_sub(bits & 0x7FFF, origin);
-  y += saturating_sub(y, U16{} + 256);
-  y += saturating_sub(y, U16{} + 512);
-  y += saturating_sub(y, U16{} + 1024);
-  y += saturating_sub(y, U16{} + 2048);
-  return (y + 127 + (y >> 8 & 1)) | (bits & 0x8000);  // ties to even
+// Under a smaller scale, bf16's own subnormals would not all round to zero.
+constexpr float LEAST_INTEGER_SCALE = 0x1p-115f;
+
+// Drops `bits` bits: to nearest, ties to even.
+template <int bits>
+FP8_INLINE I16 round_off(I16 x) {
+  constexpr int16_t under_half = (1 << (bits - 1)) - 1;
+  return (x + under_half + (x >> bits & 1)) >> bits;
 }
 
-FP8_INLINE U8 cast_integers(const uint16_t* weights, const uint16_t* origins) {
-  const auto half = [&](int i) {
-    return e4m3_of_bf16(load<U16>(weights + i), load<U16>(origins + i));
-  };
-  return high_bytes(half(0), half(STEP / 2));
+// The code of any quotient, subnormal or not. y counts 128 for each binade above 2^-11, and we want
+// 256 times the unrounded code. That is y itself around half the least code (2^-10, y = 128), and
+// its slope doubles at each of the codes 1, 2, 4 and 8, where the normal codes begin.
+FP8_INLINE I16 any_code(I16 quotient) {
+  I16 y = larger(quotient + 512, I16{});
+  y += saturating_sub(y, I16{} + 256);
+  y += saturating_sub(y, I16{} + 512);
+  y += saturating_sub(y, I16{} + 1024);
+  y += saturating_sub(y, I16{} + 2048);
+  return round_off<8>(y);
+}
+
+FP8_INLINE I8 cast_integers(const uint16_t* weights, const int16_t* origins) {
+  const I16 a = load<I16>(weights), b = load<I16>(weights + STEP / 2);
+  const I16 a_quotient = (a & 0x7FFF) - load<I16>(origins);
+  const I16 b_quotient = (b & 0x7FFF) - load<I16>(origins + STEP / 2);
+  I8 codes = narrow(round_off<4>(a_quotient), round_off<4>(b_quotient));
+  // Codes below 8 are subnormal: about one in 5,000, unless the block has a large outlier.
+  if (any_below(codes, 8)) codes = narrow(any_code(a_quotient), any_code(b_quotient));
+  return codes | (narrow(a, b) & -128);
 }
 
 // --- The cast in float32: everything else
@@ -92,7 +104,7 @@ FP8_INLINE Floats load_floats(const typename Types<dtype>::Bits* from) {
 }
 
 template <Dtype dtype, bool divide>
-FP8_INLINE U8 cast_floats(const typename Types<dtype>::Bits* weights, const float* operands) {
+FP8_INLINE I8 cast_floats(const typename Types<dtype>::Bits* weights, const float* operands) {
   const auto quarter = [&](int i) {
     const Floats weight = load_floats<dtype>(weights + i), operand = load<Floats>(operands + i);
     return e4m3<U32>(divide ? weight / operand : weight * operand);
@@ -143,7 +155,7 @@ struct Panel {
   }
 
   // Runs `step` over the panel, giving each column the operand made from its block's scale.
-  template <class Operand, U8 step(const Bits*, const Operand*), class MakeOperand>
+  template <class Operand, I8 step(const Bits*, const Operand*), class MakeOperand>
   void cast(MakeOperand operand_of) const {
     alignas(CACHE_LINE) Operand operands[PANEL_COLS] = {};
     for (int block = 0, start = 0; start < cols; ++block, start += job.block_cols) {
@@ -163,14 +175,14 @@ struct Panel {
         // Memory delivers the next panel while this one keeps the core busy.
         for (unsigned byte = 0; byte < STEP * sizeof(Bits); byte += CACHE_LINE)
           __builtin_prefetch((const void*)(uintptr_t(from + col) + ahead + byte), 0, 1);
-        const U8 bytes = step(from + col, operands + col);
+        const I8 bytes = step(from + col, operands + col);
         if (past_cache) store_past_cache(to + col, bytes);
         else memcpy(to + col, &bytes, STEP);
       }
       if (rest) {
         Bits padded[STEP] = {};
         memcpy(padded, from + whole, rest * sizeof(Bits));
-        const U8 bytes = step(padded, operands + whole);
+        const I8 bytes = step(padded, operands + whole);
         memcpy(to + whole, &bytes, rest);
       }
     }
@@ -181,7 +193,7 @@ struct Panel {
     if (job.rule != POWER_OF_TWO)
       return cast<float, cast_floats<dtype, true>>([](float scale) { return scale; });
     if constexpr (dtype == BF16)
-      if (job.floor / 448 >= LEAST_INTEGER_SCALE) return cast<uint16_t, cast_integers>(origin_of);
+      if (job.floor / 448 >= LEAST_INTEGER_SCALE) return cast<int16_t, cast_integers>(origin_of);
     // The reciprocal of a power of two is exact, so the product is the quotient.
     cast<float, cast_floats<dtype, false>>([](float scale) { return 1 / scale; });
   }
