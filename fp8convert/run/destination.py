@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice, takewhile
 from pathlib import Path
 
-from fp8convert.checkpoint.documents import CONFIG, MANIFEST, render_document
+from fp8convert.checkpoint.documents import CONFIG, MANIFEST, Document, render_document
 from fp8convert.checkpoint.files import Files
 from fp8convert.checkpoint.side_files import is_weights
 from fp8convert.checkpoint.writer import Comparer, Sink, Writer, sync_folder
@@ -35,9 +35,9 @@ def claim(path: Path, plan: Plan, files: Files, *, overwrite: bool) -> Iterator[
         if os.path.lexists(path) and not path.is_dir():
             raise Fp8ConvertError(f"{path} exists and is not a folder. Give a new or empty folder.")
         missing = list(takewhile(lambda folder: not folder.exists(), (path, *path.parents)))
-        stack.callback(_remove_if_empty, missing)
         path.mkdir(parents=True, exist_ok=True)
         stack.enter_context(_locked(path))
+        stack.callback(_remove_if_empty, missing)
         destination = Destination(path, plan, files, overwrite)
         try:
             destination.begin()
@@ -61,7 +61,7 @@ class Destination:
         self._earlier = self._earlier_files(
             files_written(manifest) | files_written(record), overwrite
         )
-        self._record = build_record(plan, files, replaces=self._earlier)
+        self._record = build_record(plan, files)
         earlier_run = manifest if self._finished else record
         if earlier_run and not overwrite and (found := differences(earlier_run, self._record)):
             raise self._taken(some(found))
@@ -104,7 +104,10 @@ class Destination:
                 f"The output needs {format_size(needed)}{beside}, and {self._path} has "
                 f"{format_size(free)} free. Free some space, or choose another disk."
             )
-        text = render_document(self._record)
+        self._write_record(self._record)
+
+    def _write_record(self, record: Document) -> None:
+        text = render_document(record)
         with closing(Writer(self._staging / RECORD, len(text))) as writer:
             writer.write(memoryview(text), 0)
             writer.finish()
@@ -121,13 +124,15 @@ class Destination:
     def commit(self) -> None:
         """The old config goes first and the new one comes last. Each step is durable in turn."""
         if not self.comparing:
+            names = [file.name for file in self._plan.files]
+            # Only from here on can a file with one of these names be ours.
+            self._write_record({**self._record, "files": sorted({*names, *self._earlier})})
             sync_folder(self._staging)
             self._remove([CONFIG])
             sync_folder(self._path)
             self._remove(self._earlier)
-            *others, config = (file.name for file in self._plan.files)
-            self._move_up(others)
-            self._move_up([config])
+            self._move_up(names[:-1])
+            self._move_up(names[-1:])
         self.discard()
 
     def _remove(self, names: Iterable[str]) -> None:

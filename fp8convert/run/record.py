@@ -1,9 +1,9 @@
 """What a conversion leaves about itself: the manifest when done, the in-progress record till then.
 
-The record is a manifest with two more keys, `source_files` and `replaces`, so one reader serves.
+The record is a manifest with one more key, `source_files`, so one reader serves both. In both,
+`files` lists what a conversion may have put in the output folder, and so may remove.
 """
 
-from collections.abc import Collection
 from pathlib import Path
 
 from fp8convert.checkpoint.documents import Document, parse_document
@@ -13,9 +13,9 @@ from fp8convert.planning.manifest import FORMAT_VERSION
 from fp8convert.planning.plan import Plan
 
 
-def build_record(plan: Plan, files: Files, replaces: Collection[str]) -> Document:
+def build_record(plan: Plan, files: Files) -> Document:
     stamps = {name: files.stamp(name) for name in plan.source_files}
-    return {**plan.manifest, "source_files": stamps, "replaces": sorted(replaces)}
+    return {**plan.manifest, "files": [], "source_files": stamps}
 
 
 def read_record(path: Path) -> Document | None:
@@ -37,9 +37,7 @@ def read_record(path: Path) -> Document | None:
 
 
 def files_written(record: Document | None) -> set[str]:
-    """The files that this conversion, or one that it was replacing, put in its folder."""
-    lists = [(record or {}).get(key) for key in ("files", "replaces")]
-    return {str(name) for names in lists if isinstance(names, list) for name in names}
+    return set(map(str, record["files"])) if record else set()
 
 
 def differences(earlier: Document, now: Document) -> list[str]:

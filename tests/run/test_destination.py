@@ -174,3 +174,31 @@ def test_leftovers_of_other_options_or_another_source_need_overwrite(src, dst):
     ):
         convert(src, dst)
     assert convert(src, dst, overwrite=True).written
+
+
+def test_files_that_a_user_adds_to_a_killed_runs_folder_are_not_taken_for_leftovers(src, dst):
+    assert run_killed_at(2, src, dst)
+    (dst / "config.json").write_text("mine")
+    assert_refused(src, dst, "such as config.json", overwrite=True)
+
+
+def test_a_version_1_manifest_and_record_are_understood(tmp_path, dst):
+    src = save(tmp_path / "src", decoder())
+    index = "model.safetensors.index.json"
+    manifest = {
+        "format_version": 1,
+        "source": {"name": "src", "revision": None},
+        "choices": {"recipe": "ue8m0", "block": [128, 128], "keep": [], "quantize": []},
+        "files": ["config.json", "fp8convert.json", "model.safetensors", index, "tokenizer.json"],
+    }
+    stamps = {}
+    for name in "model.safetensors", "tokenizer.json":
+        os.utime(src / name, ns=(5, 5))
+        stamps[name] = f"{(src / name).stat().st_size} bytes, modified at 5 ns"
+    record = dst / ".fp8convert-unfinished" / ".record.json"
+    record.parent.mkdir(parents=True)
+    record.write_text(json.dumps(manifest | {"source_files": stamps}))
+    (dst / "model.safetensors").write_text("moved up before the kill")
+    assert convert(src, dst).written
+    (dst / "fp8convert.json").write_text(json.dumps(manifest, indent=2) + "\n")
+    assert not convert(src, dst).written
