@@ -1,7 +1,10 @@
 """The process: `fp8convert`, and `python -m fp8convert`."""
 
 import gc
+import io
 import os
+import signal
+import sys
 
 
 def main() -> None:
@@ -9,12 +12,37 @@ def main() -> None:
     # spinning thread for each core, and the collector would walk every module again and again.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)
-    from fp8convert.cli.app import app
-
     try:
+        _prepare_streams()
+        for stop in signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(stop) == signal.SIG_DFL:  # nohup has it ignored
+                signal.signal(stop, signal.default_int_handler)
+        from fp8convert.cli.app import app
+
         app(prog_name="fp8convert")
+    except KeyboardInterrupt:  # before a command could report it
+        sys.exit(128 + signal.SIGINT)
     finally:
+        _drop_what_cannot_be_printed()
         gc.freeze()  # spares the last such walk, at exit
+
+
+def _prepare_streams() -> None:
+    for name in "stdout", "stderr":
+        stream = getattr(sys, name)
+        if stream is None:  # closed: take its descriptor, before a shard does
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _drop_what_cannot_be_printed() -> None:
+    """Python's own last flush would fail again, and change the exit code."""
+    for stream in sys.stdout, sys.stderr:
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 if __name__ == "__main__":

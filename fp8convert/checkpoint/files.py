@@ -41,8 +41,9 @@ class Files(ABC):
     def stamp(self, name: str) -> str:
         """A value that changes when the file does."""
 
-    def prepare(self, names: Collection[str], *, progress: bool) -> None:  # noqa: B027
-        """Get ready to `open` these files."""
+    @abstractmethod
+    def prepare(self, names: Collection[str], *, progress: bool) -> None:
+        """Get ready to `open` these files, or fail now and not hours into the run."""
 
     @abstractmethod
     def open(self, name: str) -> Reader: ...

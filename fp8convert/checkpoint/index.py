@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from fp8convert.checkpoint.documents import INDEX, Document
+from fp8convert.checkpoint.documents import CONFIG, INDEX, Document
 from fp8convert.checkpoint.files import Files
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.side_files import is_clutter, is_weights
@@ -76,6 +76,8 @@ def check_shards(files: Files, shards: Shards, weight_map: dict[str, str] | None
 
 
 def _check_only_shard(files: Files, name: str) -> str:
+    if name in (INDEX, CONFIG):
+        raise Fp8ConvertError(f"{files.label()} is only one part of a model. Give its folder.")
     if name in ADAPTERS or not name.lower().endswith(".safetensors"):
         raise _no_shards(files, [name])
     if (numbered := _NUMBERED.fullmatch(name)) and int(numbered[3]) > 1:

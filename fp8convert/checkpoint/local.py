@@ -1,7 +1,7 @@
 """A folder, a Hub cache snapshot or a single file on this machine."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -41,6 +41,10 @@ class LocalFiles(Files):
 
     def stamp(self, name: str) -> str:
         return self._stamps[name]
+
+    def prepare(self, names: Collection[str], *, progress: bool) -> None:
+        for name in names:
+            self.open(name).close()
 
     def open(self, name: str) -> Reader:
         return Reader(self._root / name, self._stamps[name])

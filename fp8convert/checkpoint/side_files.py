@@ -15,8 +15,14 @@ _WEIGHTS = re.compile(
     r"(\.index\.json)?",
     re.IGNORECASE,
 )
-# These describe weights that the output lacks, and would send a loader looking for them.
-_OF_OTHER_WEIGHTS = ("adapter_config.json", "params.json")
+# These describe weights that the output lacks, and would mislead a loader.
+_OF_OTHER_WEIGHTS = (
+    "adapter_config.json",
+    "params.json",
+    "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+)
 _OF_TRAINING = re.compile(r"trainer_state\.json|latest|events\.out\..*|.*\.(log|jsonl|parquet)")
 
 
@@ -26,7 +32,7 @@ def is_clutter(name: str) -> bool:
 
 
 def is_weights(name: str) -> bool:
-    return bool(_WEIGHTS.fullmatch(name))
+    return bool(_WEIGHTS.fullmatch(name)) and not name.endswith("tokenizer.bin")
 
 
 def choose_side_files(

@@ -83,10 +83,11 @@ def convert(
             overwrite=overwrite,
             progress=not quiet,
         )
-    if as_json:
-        output.print_json(result)
-    elif not quiet:
-        output.print_conversion(result)
+    with output.printing():
+        if as_json:
+            output.print_json(result)
+        elif not quiet:
+            output.print_conversion(result)
 
 
 @app.command()
@@ -94,8 +95,9 @@ def doctor(as_json: Json = False, quiet: Quiet = False) -> None:
     """List the back ends on this machine, check each one, and print versions."""
     with output.failures_reported(as_json):
         result = fp8convert.doctor()
-    if as_json:
-        output.print_json(result)
-    elif not (quiet and result.ok):
-        output.print_doctor(result)
+    with output.printing():
+        if as_json:
+            output.print_json(result)
+        elif not (quiet and result.ok):
+            output.print_doctor(result)
     raise typer.Exit(0 if result.ok else output.CHECK_FAILED)

@@ -3,13 +3,13 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import typer
 
-from fp8convert.errors import Fp8ConvertError
+from fp8convert.errors import Fp8ConvertError, explained
 from fp8convert.messages import printable
 from fp8convert.sizes import format_size
 
@@ -33,10 +33,24 @@ def failures_reported(as_json: bool) -> Iterator[None]:
         message, code = str(error), COULD_NOT
     except KeyboardInterrupt:
         message, code = "Interrupted. Run the same command to start again.", INTERRUPTED
-    _print_line("error:", "bold red", message, stderr=True)
+    with suppress(OSError):
+        _print_line("error:", "bold red", message, stderr=True)
     if as_json:
-        print(json.dumps({"error": message}))
+        with suppress(OSError):
+            print(json.dumps({"error": message}))
     raise typer.Exit(code)
+
+
+@contextmanager
+def printing() -> Iterator[None]:
+    """A result that cannot be printed is a failure, unless its reader has just stopped reading."""
+    with (
+        failures_reported(as_json=False),
+        explained("print the result, though the job is done"),
+        suppress(BrokenPipeError),
+    ):
+        yield
+        sys.stdout.flush()
 
 
 def print_json(result: "ConvertResult | DoctorResult") -> None:
@@ -71,7 +85,11 @@ def print_doctor(result: "DoctorResult") -> None:
     versions = Table("package", "version", box=None, pad_edge=False)
     for name, version in result.versions.items():
         versions.add_row(name, Text(version))
-    Console().print(backends, "", versions)
+    # Printed by us, because rich answers a closed pipe with exit code 1.
+    console = Console()
+    with console.capture() as tables:
+        console.print(backends, "", versions)
+    print(tables.get(), end="")
 
 
 def _print_line(label: str, style: str, text: str, *, stderr: bool = False) -> None:

@@ -47,7 +47,7 @@ def convert(
     dst: str | os.PathLike[str],
     *,
     recipe: str = "ue8m0",
-    block: str = "auto",
+    block: str | tuple[int, int] = "auto",
     keep: str | Iterable[str] = (),
     quantize: str | Iterable[str] = (),
     device: str = "auto",
@@ -62,7 +62,7 @@ def convert(
         src: A folder, a .safetensors file, or a Hub id with an optional `@revision`.
         dst: A new or empty folder, or the output of an earlier conversion.
         recipe: `ue8m0` for power-of-two scales, or `float`.
-        block: `auto`, or a size such as `128x128`.
+        block: `auto`, or a size such as `128x128` or `(128, 128)`.
         keep: Globs for weights to leave as they are. These win over `quantize`.
         quantize: Globs for weights to quantize beyond the default ones.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `reference`. All give the same bytes.

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from fp8convert.messages import Note, printable
 from fp8convert.sizes import format_size
@@ -21,7 +21,8 @@ class Progress:
 
     def say(self, line: str) -> None:
         if self._shown:
-            print(printable(line), file=sys.stderr, flush=True)
+            with suppress(OSError):  # a full log or a closed pipe is no reason to lose the work
+                print(printable(line), file=sys.stderr, flush=True)
 
     def add(self, notes: Iterable[Note]) -> None:
         for note in notes:

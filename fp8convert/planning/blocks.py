@@ -13,6 +13,7 @@ _ENGINES = (
     "transformers, vLLM and SGLang take the block size from the config; "
     "LMDeploy and TensorRT-LLM load only 128x128."
 )
+_RAGGED = "Without a GPU, transformers refuses such a weight, or silently loads wrong values."
 
 
 def choose_block(weights: Sequence[Tensor], asked: Block | None) -> tuple[Block, list[Note]]:
@@ -24,13 +25,10 @@ def choose_block(weights: Sequence[Tensor], asked: Block | None) -> tuple[Block,
     if obstacle := _unservable(weights, block):
         fits = any(not _unservable(weights, other) for other in _AUTO)
         step = "--block auto picks a size that fits" if fits else "Name such weights with --keep"
-        text = f"Serving engines will not load this output, since {obstacle}. {step}."
+        text = f"Serving engines will not load this output, since {obstacle}. {_RAGGED} {step}."
         notes.append(Note(text, warning=True))
     elif ragged := next((weight for weight in weights if weight.shape[0] % block.rows), None):
-        text = (
-            f"{_off_grid(ragged, block)}. Serving engines accept that, but without a GPU "
-            "transformers refuses or misreads such a weight."
-        )
+        text = f"{_off_grid(ragged, block)}. Serving engines accept that. {_RAGGED}"
         notes.append(Note(text, warning=True))
     return block, notes
 

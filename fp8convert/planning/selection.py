@@ -16,6 +16,8 @@ _OF_QUANTIZED = re.compile(
     r"\.(weight_scale_inv|weight_scale|weight_packed|qweight|absmax|SCB|\w+_proj_blocks)$"
 )
 
+_MATRIX = "2-D weight in bf16, fp16 or fp32"
+
 _WARNINGS = {
     (Role.UNKNOWN, False): "Kept, since no rule knows them: {}. If they are linear layers that "
     "your engine loads in FP8, name them with --quantize.",
@@ -32,7 +34,7 @@ def select(source: Source, choices: Choices) -> tuple[frozenset[str], list[Note]
     roles = {tensor.name: role_of(tensor, source.config) for tensor in tensors}
     matrices = [tensor for tensor in tensors if is_matrix(tensor)]
     keep = _matching("--keep", choices.keep, tensors, "tensor")
-    force = _matching("--quantize", choices.quantize, matrices, "2-D floating-point weight")
+    force = _matching("--quantize", choices.quantize, matrices, _MATRIX)
 
     kept_groups = {precision_group(tensor) for tensor in matrices if tensor.name in keep}
     forced_groups = {precision_group(tensor) for tensor in matrices if tensor.name in force}
@@ -45,11 +47,13 @@ def select(source: Source, choices: Choices) -> tuple[frozenset[str], list[Note]
         if (tensor.name in chosen) != (asked and tensor.name not in keep):
             widened.append(tensor.name)
     if not chosen:
-        step = "Narrow --keep" if keep else "Name its linear weights with --quantize"
-        raise Fp8ConvertError(
-            f"Nothing in {source.origin.name} would be quantized: no weight that is left is known "
-            f"as a decoder's linear layer. {step}."
-        )
+        if not matrices:
+            cause = f"it has no {_MATRIX}. Save it in one of those dtypes"
+        elif keep:
+            cause = "--keep leaves no linear layer. Narrow it"
+        else:
+            cause = "no weight is known as a decoder's linear layer. Name them with --quantize"
+        raise Fp8ConvertError(f"Nothing in {source.origin.name} would be quantized: {cause}.")
 
     notes = []
     if widened:

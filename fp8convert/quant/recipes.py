@@ -69,9 +69,10 @@ BLOCK_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 BLOCK_COLS = (16, 32, 64, 128, 256)
 
 
-def parse_block(text: str) -> Block:
-    """`128x128`, or `128` for short."""
-    if found := re.fullmatch(r"(\d{1,3})(?:[xX,\u00d7](\d{1,3}))?", str(text).replace(" ", "")):
+def parse_block(size: str | tuple[int, int]) -> Block:
+    """`128x128`, `128` for short, or a pair."""
+    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
+    if found := re.fullmatch(r"(\d{1,3})(?:[xX,\u00d7](\d{1,3}))?", text.replace(" ", "")):
         block = Block(int(found[1]), int(found[2] or found[1]))
         if block.rows in BLOCK_ROWS and block.cols in BLOCK_COLS:
             return block

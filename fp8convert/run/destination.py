@@ -78,9 +78,10 @@ class Destination:
             and (not tolerant or is_weights(name) or any(_collide(name, o) for o in outputs))
         )
         if others := sorted(islice(in_the_way, 100)):
+            hint = "add --overwrite to convert around them, " if written and not overwrite else ""
             raise Fp8ConvertError(
                 f"{self._path} holds files that no conversion wrote, such as {others[0]}. "
-                "Move them away, or give a new or empty folder."
+                f"Move them away, {hint}or give a new or empty folder."
             )
         return [name for name in _contents(self._path) if name in written]
 
@@ -114,7 +115,9 @@ class Destination:
 
     def open(self, file: OutputFile) -> Sink:
         if self.comparing:
-            differs = self._taken(f"{file.name} differs from what the source gives now")
+            differs = self._taken(
+                f"{file.name} is missing or differs from what the source gives now"
+            )
             return Comparer(self._path / file.name, file.size, differs)
         return Writer(self._staging / file.name, file.size)
 

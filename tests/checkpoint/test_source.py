@@ -44,7 +44,8 @@ def test_a_short_shard_is_named(src, dst):
 
 
 @pytest.mark.parametrize("name", [SECOND, "tokenizer.json"])
-def test_a_link_to_a_file_that_is_gone_is_named(src, dst, name):
+def test_a_link_to_a_file_that_is_gone_is_named_before_any_work(src, dst, name, monkeypatch):
+    monkeypatch.delattr("fp8convert.run.executor.Executor.run")
     (src / name).unlink()
     (src / name).symlink_to("gone")
     assert_refused(src, dst, f"{name}: No such file")
@@ -118,9 +119,10 @@ def test_an_adapter_beside_the_model_gets_a_warning(src, dst):
 
 
 def test_side_files_are_copied_and_other_weights_are_not(src, dst):
-    copied = ["LICENSE", "modeling_x.py", "tokenizer.model", "additional_chat_templates/tool.jinja"]
+    copied = ["LICENSE", "modeling_x.py", "tokenizer.bin", "additional_chat_templates/tool.jinja"]
     left = ["optimizer.pt", "pytorch_model.bin.index.json", "x.gguf", "trainer_state.json", ".env"]
     left += ["original/consolidated.00.pth", "original/params.json", ".git/config", "runs/a/events"]
+    left += ["hf_quant_config.json"]
     for name in copied + left:
         (src / name).parent.mkdir(parents=True, exist_ok=True)
         (src / name).write_bytes(name.encode() + b"\r\n\xff")
@@ -160,5 +162,6 @@ def test_a_single_file_without_a_config_leaves_its_neighbours(tmp_path, dst):
     assert read_json(dst / INDEX)["metadata"]["total_size"] == 65_552
 
 
-def test_one_shard_of_several_is_refused(src, dst):
-    assert_refused(src / FIRST, dst, "is one of 3 shards")
+@pytest.mark.parametrize("name", [FIRST, INDEX, "config.json"])
+def test_one_part_of_a_model_is_refused(src, dst, name):
+    assert_refused(src / name, dst, "Give its folder")

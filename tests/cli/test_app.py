@@ -15,13 +15,15 @@ NO_NETWORK = """
 import os, sys
 sys.addaudithook(lambda event, _: event.startswith("socket.") and os._exit(99))
 """
-CTRL_C_WHILE_WRITING = """
+SIGNAL_WHILE_WRITING = """
 import os, signal
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # whatever the test run inherited
+signal.signal(signal.SIGINT, signal.default_int_handler)
 pwrite = os.pwrite
 def interrupting(fd, data, offset):
     if offset:
         os.pwrite = pwrite
-        os.kill(os.getpid(), signal.SIGINT)
+        os.kill(os.getpid(), signal.{})
     return pwrite(fd, data, offset)
 os.pwrite = interrupting
 """
@@ -90,11 +92,33 @@ def test_a_tensors_name_cannot_drive_the_terminal(tmp_path, dst):
     assert name in json.loads(done.stdout)["error"]
 
 
-def test_ctrl_c_exits_with_130_and_leaves_nothing(src, dst):
-    done = run_after(CTRL_C_WHILE_WRITING, "convert", src, dst)
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_exits_with_130_and_leaves_nothing(src, dst, name):
+    done = run_after(SIGNAL_WHILE_WRITING.format(name), "convert", src, dst)
     assert done.returncode == 130
     assert "Traceback" not in done.stderr
     assert not dst.exists()
+
+
+@pytest.mark.parametrize(
+    ("redirection", "code"),
+    [("2>/dev/full", 0), (">&- 2>&-", 0), ("2>&1 | true", 0), (">/dev/full", 2)],
+)
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_stream_that_fails_does_not_cost_the_conversion(src, dst, redirection, code, unbuffered):
+    script = f'set -o pipefail; "$0" -m fp8convert convert "$1" "$2" {redirection}'
+    done = subprocess.run(
+        ["bash", "-c", script, sys.executable, src, dst],
+        capture_output=True,
+        env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+    )
+    assert done.returncode == code
+    assert b"Traceback" not in done.stderr
+    assert (dst / "config.json").exists()
+
+
+def test_a_name_that_the_stream_cannot_encode_is_spelled_out(src, tmp_path):
+    assert r"\xe9" in run("convert", src, tmp_path / "\u00e9", PYTHONIOENCODING="ascii").stdout
 
 
 def test_a_local_source_opens_no_socket(src, dst):

@@ -122,13 +122,23 @@ def test_modules_that_engines_fuse_share_one_precision():
     ("choices", "message"),
     [
         ({"keep": ("dwon_proj",)}, "matches no tensor. The nearest names: down_proj"),
-        ({"quantize": ("input_layernorm",)}, "matches no 2-D floating-point weight"),
-        ({"keep": ("*",)}, "Nothing in model would be quantized"),
+        ({"quantize": ("input_layernorm",)}, "matches no 2-D weight in bf16"),
+        ({"keep": ("*",)}, "--keep leaves no linear layer"),
     ],
 )
 def test_a_pattern_that_cannot_be_meant_is_refused(choices, message):
     with pytest.raises(Fp8ConvertError, match=message):
         plan_for(decoder_shapes(), **choices)
+
+
+def test_an_fp64_model_is_told_which_dtypes_convert():
+    with pytest.raises(Fp8ConvertError, match="no 2-D weight in bf16, fp16 or fp32"):
+        plan_for({UP: (128, 128)}, dtypes={UP: "F64"})
+
+
+@pytest.mark.parametrize("shape", [(256, 400), (400, 256)])
+def test_any_ragged_weight_gets_the_warning_about_transformers(shape):
+    assert "silently loads wrong" in warnings_of(plan_for({"mlp.down_proj.weight": shape}))
 
 
 def test_gpt2s_transposed_layers_are_not_taken_for_linears():

@@ -39,9 +39,7 @@ def test_any_cut_into_strips_gives_the_references_bytes(
 ):
     folder, weight = tmp_path_factory.mktemp("strips"), gaussian(*shape, dtype=dtype)
     options = {"recipe": recipe, "threads": threads, "max_memory": max_memory}
-    convert(
-        save(folder / "src", {UP: weight}), folder / "dst", block="{}x{}".format(*block), **options
-    )
+    convert(save(folder / "src", {UP: weight}), folder / "dst", block=block, **options)
     assert_quantized(load(folder / "dst"), UP, weight, block, recipe)
 
 
