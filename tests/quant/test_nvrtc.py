@@ -17,7 +17,7 @@ def cache(tmp_path, monkeypatch):
 def test_the_kernel_compiles(kernel, arch):
     code = nvrtc.cubin(nvrtc.Variant(kernel, arch, hardware_cast=arch >= 89))
     assert code.startswith(b"\x7fELF")
-    assert f"sm_{arch}".encode() in code
+    assert b".text.quantize" in code
 
 
 def test_a_compiler_error_is_our_error():

@@ -14,15 +14,13 @@ from tests.checkpoints import UP, assert_refused, contents, decoder, read_json, 
 from tests.cli.process import run_after
 
 KILL_AT_STEP = """
-import itertools, os, signal
+import itertools, os, signal, sys
+sys.dont_write_bytecode = True
 steps = itertools.count()
-def fatal(function):
-    def step(*args, **kwargs):
-        if next(steps) == {}:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return function(*args, **kwargs)
-    return step
-os.replace, os.unlink, os.rmdir = map(fatal, (os.replace, os.unlink, os.rmdir))
+def hook(event, _):
+    if event in ("os.rename", "os.remove", "os.rmdir") and next(steps) == {}:
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(hook)
 """
 
 
