@@ -6,7 +6,7 @@ from collections.abc import Collection
 from fp8convert.checkpoint.documents import Document
 from fp8convert.checkpoint.source import Source
 from fp8convert.messages import Note
-from fp8convert.planning.rules import experts_module, fused_module, module_of
+from fp8convert.planning.rules import fused_module, is_weight, module_of
 from fp8convert.quant.recipes import Block, Recipe, ScaleRule
 
 KEY = "quantization_config"
@@ -47,7 +47,6 @@ def _skip_list(source: Source, quantized: Collection[str]) -> list[str]:
             continue
         if tensor.name.endswith(".weight"):
             names.add(module_of(tensor))
-        is_weight = tensor.name.endswith(".weight") or experts_module(tensor)
-        if is_weight and len(tensor.shape) > 1 and (fused := fused_module(tensor)):
+        if is_weight(tensor) and len(tensor.shape) > 1 and (fused := fused_module(tensor)):
             names.add(fused)
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(9), name), name))

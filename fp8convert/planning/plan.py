@@ -12,6 +12,7 @@ from fp8convert.planning.blocks import choose_block
 from fp8convert.planning.choices import Choices
 from fp8convert.planning.config import patch_config
 from fp8convert.planning.manifest import build_manifest
+from fp8convert.planning.rules import is_weight
 from fp8convert.planning.selection import select
 from fp8convert.quant.backend import Dtype, Kernel
 from fp8convert.quant.recipes import Block
@@ -23,6 +24,7 @@ MAX_OUTPUT_HEADER_BYTES = 24_000_000  # the Hub's parser stops at 25 MB
 class Copy:
     tensor: Tensor  # in the source file; a side file counts as one tensor of bytes
     to: int
+    must_be_finite: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +139,7 @@ def _plan_shard(
     jobs = tuple(
         Quantize(tensor, kernel, offsets[tensor.name], offsets[_scale_name(tensor)])
         if (kernel := kernel_of.get(tensor.name))
-        else Copy(tensor, offsets[tensor.name])
+        else Copy(tensor, offsets[tensor.name], must_be_finite=is_weight(tensor))
         for tensor in tensors
     )
     size = len(head) + sum(tensor.size for tensor in outputs)

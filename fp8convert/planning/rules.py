@@ -106,6 +106,11 @@ def experts_module(tensor: Tensor) -> str | None:
     return f"{layer}.experts" if found else None
 
 
+def is_weight(tensor: Tensor) -> bool:
+    """Other tensors are biases, or masks and clipping bounds, where infinity has its place."""
+    return tensor.name.endswith(".weight") or experts_module(tensor) is not None
+
+
 def fused_module(tensor: Tensor) -> str | None:
     """The name that engines give to the module which the tensor becomes part of."""
     parent, dot, last = module_of(tensor).rpartition(".")

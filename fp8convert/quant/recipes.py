@@ -24,7 +24,9 @@ class ScaleRule(IntEnum):
 class Recipe:
     name: str
     rule: ScaleRule
-    floor: float  # a smaller `a` counts as this, so that no scale is zero
+    # A smaller `a` counts as this, so that no scale is zero. With QUOTIENT it must be above
+    # 2^-81: see `divide` in kernels/cuda/quantize.cu.
+    floor: float
 
     @property
     def least_scale(self) -> np.float32:

@@ -11,7 +11,6 @@ from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.reader import Reader
 from fp8convert.checkpoint.writer import Sink
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.planning.rules import experts_module
 from fp8convert.quant.backend import Backend, Bits, Dtype
 from fp8convert.run.strips import ALIGNMENT, BlockStrip, CopyStrip, Strip
 
@@ -32,9 +31,7 @@ class Worker:
     def _copy(self, strip: CopyStrip, reader: Reader, sink: Sink) -> None:
         tensor, data = strip.job.tensor, self._buffer[: strip.size]
         reader.read_into(data.data, tensor.offset + strip.start)
-        # Other tensors may be masks or clipping bounds, where infinity has its place.
-        is_weight = tensor.name.endswith(".weight") or experts_module(tensor)
-        if is_weight and tensor.dtype in Dtype.__members__:
+        if strip.job.must_be_finite and tensor.dtype in Dtype.__members__:
             bits = data.view(Dtype[tensor.dtype].bits)
             _check_finite(tensor, bits[None], first=strip.start // bits.itemsize)
         sink.write(data.data, strip.job.to + strip.start)

@@ -54,8 +54,7 @@ struct Types<F32> {
   using Magnitude = int32_t;
 };
 
-// --- The cast in 16-bit integers: bf16 weights under a power-of-two scale
-// -------------------------
+// --- The cast in 16-bit integers: bf16 weights under a power-of-two scale ---
 
 // The origin is the bits of scale * 2^-7. Subtracting it from a magnitude's bits divides by the
 // scale, and leaves e4m3's exponent above bf16's 7 mantissa bits: a code with 4 bits to round off.
@@ -93,8 +92,7 @@ FP8_INLINE I8 cast_integers(const uint16_t* weights, const int16_t* origins) {
   return codes | (narrow(a, b) & -128);
 }
 
-// --- The cast in float32: everything else
-// ---------------------------------------------------------
+// --- The cast in float32: everything else ---
 
 template <Dtype dtype>
 FP8_INLINE Floats load_floats(const typename Types<dtype>::Bits* from) {
@@ -112,8 +110,7 @@ FP8_INLINE I8 cast_floats(const typename Types<dtype>::Bits* weights, const floa
   return low_bytes(quarter(0), quarter(STEP / 4), quarter(STEP / 2), quarter(STEP / 4 * 3));
 }
 
-// --- A panel
-// --------------------------------------------------------------------------------------
+// --- A panel ---
 
 template <Dtype dtype>
 struct Panel {
