@@ -5,7 +5,6 @@ import re
 from fp8convert.errors import Fp8ConvertError
 
 MIB = 1 << 20
-GIB = 1 << 30
 
 
 def parse_size(size: int | str) -> int:

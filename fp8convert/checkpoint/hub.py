@@ -34,11 +34,10 @@ def open_hub(repo: str, revision: str | None) -> Files:
     try:
         return HubFiles(repo, commit)
     except _Unreachable:
-        folder = "--".join(["models", *repo.split("/")])
-        snapshot = Path(constants.HF_HUB_CACHE, folder, "snapshots", commit)
-        if not (snapshot / CONFIG).exists():
+        config = cached_path(repo, CONFIG, revision=commit)
+        if not isinstance(config, str):
             raise
-    files = LocalFiles(snapshot)
+    files = LocalFiles(Path(config).parent)
     text = "The Hub is out of reach. Side files that are not in its cache are not in the output."
     files.notes = (Note(text, warning=True),)
     return files

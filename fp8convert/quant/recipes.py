@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ class Recipe:
     # 2^-81: see `divide` in kernels/cuda/quantize.cu.
     floor: float
 
-    @property
+    @cached_property
     def least_scale(self) -> np.float32:
         """The scale of a block with nothing above the floor."""
         quotient = np.float32(self.floor) / np.float32(E4M3_MAX)
