@@ -10,7 +10,7 @@ demo: $(INSTALLED)
 	$(BIN)/fp8convert convert HuggingFaceTB/SmolLM2-135M-Instruct out
 
 test: lint
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

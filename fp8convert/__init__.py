@@ -7,34 +7,62 @@ from fp8convert.errors import Fp8ConvertError
 
 if TYPE_CHECKING:
     from fp8convert.commands.convert import ConvertResult, convert
+    from fp8convert.commands.dequantize import DequantizeResult, dequantize
+    from fp8convert.commands.diff import diff
     from fp8convert.commands.doctor import BackendCheck, DoctorResult, doctor
+    from fp8convert.commands.eval import EvalResult, eval
+    from fp8convert.commands.plan import PlanResult, plan
+    from fp8convert.commands.quantize_named import quantize_named
+    from fp8convert.commands.recipes import RecipesResult, recipes
+    from fp8convert.commands.upload import UploadResult, upload
+    from fp8convert.commands.verify import VerifyResult, verify
+    from fp8convert.comparing.results import DiffResult
+    from fp8convert.tensors.api import dequantize_tensor, per_token_quant, quantize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BackendCheck",
     "ConvertResult",
+    "DequantizeResult",
+    "DiffResult",
     "DoctorResult",
+    "EvalResult",
     "Fp8ConvertError",
+    "PlanResult",
+    "RecipesResult",
+    "UploadResult",
+    "VerifyResult",
     "__version__",
     "convert",
+    "dequantize",
+    "dequantize_tensor",
+    "diff",
     "doctor",
+    "eval",
+    "per_token_quant",
+    "plan",
+    "quantize",
+    "quantize_named",
+    "recipes",
+    "upload",
+    "verify",
 ]
 
-# Imported at first use, so that `fp8convert --help` does not wait for numpy.
-_COMMAND_OF = {
-    "ConvertResult": "convert",
-    "convert": "convert",
-    "BackendCheck": "doctor",
-    "DoctorResult": "doctor",
-    "doctor": "doctor",
+# Imported at first use, so that `fp8convert --help` waits for neither numpy nor torch. A command
+# and its result are in the module of its name.
+_ELSEWHERE = {
+    "BackendCheck": "commands.doctor",
+    **dict.fromkeys(("quantize", "dequantize_tensor", "per_token_quant"), "tensors.api"),
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _COMMAND_OF:
+        if name not in __all__:
             raise AttributeError(f"module 'fp8convert' has no attribute '{name}'")
-        return getattr(import_module(f"fp8convert.commands.{_COMMAND_OF[name]}"), name)
+        module = _ELSEWHERE.get(name) or f"commands.{name.removesuffix('Result').lower()}"
+        globals()[name] = getattr(import_module(f"fp8convert.{module}"), name)
+        return globals()[name]
 
 
 def __dir__() -> list[str]:

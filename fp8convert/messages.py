@@ -1,5 +1,6 @@
 """What the lower layers tell the user, and the phrases that they share."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,3 +20,14 @@ def some(names: Sequence[str], most: int = 3) -> str:
 def printable(text: str) -> str:
     """The text with control characters spelled out: a tensor's name must not drive a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def markdown_code(text: str, *, block: bool = False) -> str:
+    """The text as code in Markdown, where nothing in it is read as markup."""
+    lines = [printable(line) for line in (text.split("\n") if block else [text])]
+    fence = "`" * max(len(run) + 1 for run in ["``" * block, *re.findall("`+", text)])
+    if block:
+        return "\n".join([fence, *lines, fence])
+    # In a table, a bar would end the cell even here.
+    pad = " " * ("`" in text)
+    return fence + pad + lines[0].replace("|", "\\|") + pad + fence

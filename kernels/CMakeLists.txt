@@ -5,7 +5,8 @@ project(fp8convert_kernels LANGUAGES NONE)
 set(destination fp8convert/_kernels)
 
 # CUDA ships as source, for NVRTC to compile at first use.
-install(FILES fp8.h cuda/quantize.cu DESTINATION ${destination})
+install(FILES fp8.h recipe.h DESTINATION ${destination})
+install(DIRECTORY cuda/ DESTINATION ${destination})
 
 include(CheckLanguage)
 check_language(CXX)
@@ -19,8 +20,10 @@ add_library(cpu MODULE cpu/portable.cpp)
 set_target_properties(cpu PROPERTIES PREFIX "" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
 target_compile_features(cpu PRIVATE cxx_std_17)
 # These follow the user's CXXFLAGS, so the bytes do not depend on them. Only the arbitrary codes
-# of a block with a NaN can overflow, and -fwrapv keeps that defined.
-target_compile_options(cpu PRIVATE -O3 -fno-fast-math -ffp-contract=off -fwrapv -Wall -Wextra)
+# of a block with a NaN can overflow, and -fwrapv keeps that defined. Nothing reads the float
+# status flags, and without -fno-trapping-math GCC vectorizes no loop with a choice in it.
+target_compile_options(cpu PRIVATE
+  -O3 -fno-fast-math -fno-trapping-math -ffp-contract=off -fwrapv -Wall -Wextra)
 
 # Ask the compiler, since the build machine's processor is not always the target's.
 include(CheckCXXSourceCompiles)

@@ -1,5 +1,5 @@
-// The arithmetic that the CPU and CUDA kernels share: a block's scale, and the cast to e4m3fn.
-// fp8convert/quant/reference.py is its specification.
+// The number formats that the CPU and CUDA kernels share, and the casts between them.
+// fp8convert/quant/reference.py is the specification.
 //
 // Every step is one IEEE float32 operation, so build without fast-math or fused multiply-add.
 // Templates over F and U take float and unsigned, or vectors of them. NVRTC has no system headers.
@@ -14,12 +14,14 @@
 
 namespace fp8 {
 
-// The same numbers as Dtype and ScaleRule in fp8convert/quant/.
+// The same numbers as Dtype in fp8convert/quant/backend.py.
 enum Dtype { BF16 = 0, F16 = 1, F32 = 2 };
-enum ScaleRule { POWER_OF_TWO = 0, QUOTIENT = 1 };
+
+constexpr int WHOLE = -1;  // as a block's side: all of the weight's
 
 constexpr unsigned EXPONENT = 0x7F800000u;  // float32's exponent field
 constexpr unsigned MANTISSA = 0x007FFFFFu;
+constexpr unsigned QUIET_NAN = 0x7FC00000u;
 
 template <class To, class From>
 FP8_INLINE To bit_cast(From from) {
@@ -53,31 +55,49 @@ FP8_INLINE F widen(U bits) {
   }
 }
 
-// A block's scale, from the largest of its weights' bits with the sign masked off. Such bits sort
-// as the magnitudes do, with infinity and NaN on top: those give a NaN scale, and arbitrary codes.
-template <Dtype dtype>
-FP8_INLINE float block_scale(unsigned peak, ScaleRule rule, float floor) {
-  constexpr unsigned infinity = dtype == BF16 ? 0x7F80u : dtype == F16 ? 0x7C00u : EXPONENT;
-  if (peak >= infinity) return bit_cast<float>(0x7FC00000u);
-  const float quotient = larger(widen<dtype, float>(peak), floor) / 448.0f;
-  if (rule == QUOTIENT) return quotient;
-  // Any set mantissa bit carries into the exponent: a ceil(log2()) with no rounding in it.
-  return bit_cast<float>((bit_cast<unsigned>(quotient) + MANTISSA) & EXPONENT);
+// The nearest bf16, ties to even, as a float32. A NaN may become another value.
+template <class U, class F>
+FP8_INLINE F to_bf16(F x) {
+  const U bits = bit_cast<U>(x);
+  return bit_cast<F>((bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u);
+}
+
+// The code, without the sign, of a small float format's nearest value, ties to even. The format
+// has `digits` mantissa bits, and its normal numbers begin at 2^lowest.
+//
+// Codes in the binade 2^e lie 2^(e-digits) apart, and the subnormal ones lie as in the lowest.
+// That is also the spacing of float32 at 2^(e+23-digits), so adding that number makes the hardware
+// round, and leaves the count of steps in the low bits. Each higher binade adds 2^digits codes.
+template <int digits, int lowest, class F, class U>
+FP8_INLINE U nearest_code(U magnitude) {
+  constexpr unsigned lowest_binade = unsigned(127 + lowest) << 23, dropped = 23 - digits;
+  const U binade = larger(magnitude & EXPONENT, U{} + lowest_binade);
+  const U sum = bit_cast<U>(bit_cast<F>(magnitude) + bit_cast<F>(binade + (dropped << 23)));
+  return (sum & ((4u << digits) - 1)) + ((binade - lowest_binade) >> dropped);
 }
 
 // The e4m3fn code of x: nearest, ties to even, clamped to 448, with the sign of zero kept.
-//
-// Codes in the binade 2^e lie 2^(e-3) apart, and the subnormal ones lie as in the binade 2^-6.
-// That is also the spacing of float32 at 2^(e+20), so adding that number makes the hardware round,
-// and leaves the count of steps (0 to 16) in the low bits. Each binade above 2^-6 adds 8 codes.
 template <class U, class F>
 FP8_INLINE U e4m3(F x) {
-  constexpr unsigned lowest_binade = (127u - 6) << 23, bits_of_448 = 0x43E00000u;
+  constexpr unsigned bits_of_448 = 0x43E00000u;
   const U bits = bit_cast<U>(x);
-  const U magnitude = smaller(bits & 0x7FFFFFFFu, U{} + bits_of_448);
-  const U binade = larger(magnitude & EXPONENT, U{} + lowest_binade);
-  const U steps = bit_cast<U>(bit_cast<F>(magnitude) + bit_cast<F>(binade + (20u << 23))) & 31u;
-  return (steps + ((binade - lowest_binade) >> 20)) | (bits >> 24 & 0x80u);
+  return nearest_code<3, -6, F>(smaller(bits & 0x7FFFFFFFu, U{} + bits_of_448)) |
+         (bits >> 24 & 0x80u);
+}
+
+// The bits of code * scale in `dtype`: nearest, ties to even. Every NaN comes out as the same one.
+template <Dtype dtype>
+FP8_INLINE unsigned dequantized(unsigned code, float scale) {
+  // Shifted into the fields of an fp16, a code is worth 1/256 of its value.
+  const float product = widen<F16, float>((code + (code & 0x80u)) << 7) * 256.0f * scale;
+  const unsigned bits = bit_cast<unsigned>(product), magnitude = bits & 0x7FFFFFFFu;
+  const bool nan = ((code & 0x7Fu) == 0x7Fu) | (magnitude > EXPONENT);
+  constexpr unsigned bits_of_65536 = 0x47800000u;  // where fp16's infinity lies
+  unsigned rounded = bits;
+  if constexpr (dtype == BF16) rounded = bit_cast<unsigned>(to_bf16<unsigned>(product)) >> 16;
+  if constexpr (dtype == F16)
+    rounded = nearest_code<10, -14, float>(smaller(magnitude, bits_of_65536)) | bits >> 31 << 15;
+  return !nan ? rounded : dtype == F32 ? QUIET_NAN : dtype == BF16 ? 0x7FC0u : 0x7E00u;
 }
 
 }  // namespace fp8

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import fp8convert
 from fp8convert.quant import reference
-from fp8convert.quant.recipes import RECIPES, Block
+from fp8convert.quant.blocks import Block
+from fp8convert.quant.recipes import RECIPES
 
 INDEX = "model.safetensors.index.json"
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -65,6 +66,19 @@ def read_json(path):
     return json.loads(path.read_bytes())
 
 
+def quantization_of(folder):
+    return read_json(folder / "config.json")["quantization_config"]
+
+
+def edited(folder, into, edit):
+    """A copy of a checkpoint, after `edit` has had its tensors and its config."""
+    tensors, config = load(folder), read_json(folder / "config.json")
+    edit(tensors, config)
+    return save(
+        into, {name: tensor.contiguous() for name, tensor in tensors.items()}, config=config
+    )
+
+
 def raw(tensor):
     return tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
 
@@ -79,10 +93,12 @@ def contents(folder):
 
 
 def assert_quantized(output, name, weight, block=(128, 128), recipe="ue8m0"):
-    codes, scales = reference.quantize(weight, Block(*block), RECIPES[recipe])
+    codes, scales = reference.quantize(weight, Block(*block), RECIPES[recipe].arithmetic)
     assert output[name].dtype == torch.float8_e4m3fn
     assert torch.equal(output[name].view(torch.uint8), codes.view(torch.uint8)), name
-    assert torch.equal(output[f"{name}_scale_inv"], scales), name
+    stored = output.get(f"{name}_scale_inv", output.get(f"{name}_scale"))
+    stored = stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored
+    assert torch.equal(stored.float().reshape(scales.shape), scales), name
 
 
 def assert_refused(src, dst, message, **options):

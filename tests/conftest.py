@@ -20,13 +20,14 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests without a GPU")
+    parser.addoption("--kills", type=int, default=12, help="seeded moments to kill a run at")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--require-gpu"):
         return
     try:
-        open_cuda([]).close()
+        open_cuda([])[0].close()
     except Fp8ConvertError as error:
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -6,15 +6,16 @@ import pytest
 import torch
 
 import fp8convert
-from fp8convert.quant.backend import Dtype, Kernel
-from fp8convert.quant.recipes import RECIPES, Block
+from fp8convert.quant import reference
+from fp8convert.quant.blocks import CHANNEL, Block
+from fp8convert.quant.recipes import RECIPES
 from tests.checkpoints import DOWN, UP, assert_refused, contents, decoder, gaussian, load, save
 from tests.cli.process import imported_by, run
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["ue8m0", "float", "llm-compressor", "torchao-mx"])
 @pytest.mark.parametrize(("threads", "max_memory"), [(1, None), (16, None), (4, "2MB")])
 def test_the_gpu_writes_the_cpus_folder(tmp_path, recipe, threads, max_memory):
     tensors = decoder(hidden=1024, inner=4096) | {
@@ -47,25 +48,19 @@ def test_doctor_passes_the_gpu():
     assert [check["status"] for check in checks if check["device"] == "cuda"] == ["ok"]
 
 
-def test_offsets_past_32_bits_are_right_on_torchs_pointers_and_stream():
-    from fp8convert.quant import reference
-    from fp8convert.quant.gpu import Gpu
-
-    if torch.cuda.mem_get_info()[0] < 16e9:
-        pytest.skip("needs 16 GB on the card")
-    kernel = Kernel(Dtype.BF16, Block(128, 128), RECIPES["ue8m0"])
+@pytest.mark.parametrize("block", [Block(128, 128), CHANNEL], ids=str)
+def test_offsets_past_32_bits_are_right(block):
+    if torch.cuda.mem_get_info()[0] < 26e9:
+        pytest.skip("needs 26 GB on the card")
     weight = torch.randn(65536 + 1024, 65536, dtype=torch.bfloat16, device="cuda")
-    codes = torch.empty_like(weight, dtype=torch.uint8)
-    scales = torch.empty(kernel.block.grid(*weight.shape), device="cuda")
-    gpu = Gpu()
-    with gpu:
-        gpu.load(kernel)
-        pointers = weight.data_ptr(), codes.data_ptr(), scales.data_ptr()
-        gpu.launch(kernel, pointers, weight.shape, torch.cuda.current_stream().cuda_stream)
-    right_codes, right_scales = reference.quantize(weight[-2048:], kernel.block, kernel.recipe)
-    assert torch.equal(codes[-2048:], right_codes.view(torch.uint8))
-    assert torch.equal(scales[-16:], right_scales)
-    gpu.close()
+    codes, scales = fp8convert.quantize(weight, block=block)
+    right_codes, right_scales = reference.quantize(
+        weight[-2048:], block, RECIPES["ue8m0"].arithmetic
+    )
+    assert torch.equal(codes[-2048:].view(torch.uint8), right_codes.view(torch.uint8))
+    assert torch.equal(scales[-len(right_scales) :], right_scales)
+    right = reference.dequantize(right_codes, right_scales, block, torch.bfloat16)
+    assert torch.equal(fp8convert.dequantize_tensor(codes, scales, block)[-2048:], right)
 
 
 def test_a_real_fp8_matrix_product_reads_the_output_as_we_mean_it(tmp_path, dst):

@@ -22,7 +22,7 @@ def test_a_wheel_built_from_the_sdist_converts(src, tmp_path, compiler, device):
     with zipfile.ZipFile(next(dist.glob("*.whl"))) as wheel:
         wheel.extractall(unpacked)
     assert not (unpacked / "kernels").exists()
-    assert (unpacked / "fp8convert" / "_kernels" / "quantize.cu").exists()
+    assert (unpacked / "fp8convert" / "_kernels" / "quantize_blocks.cu").exists()
 
     # -S skips the hook of an editable install, which would lead back to the checkout.
     done = subprocess.run(
@@ -34,6 +34,7 @@ def test_a_wheel_built_from_the_sdist_converts(src, tmp_path, compiler, device):
         check=True,
     )
     assert json.loads(done.stdout)["device"] == device
+    assert (unpacked / "fp8convert" / "inference" / "sample.txt").exists()
     assert done.stderr.count("but slow") == (device == "reference")
     fp8convert.convert(src, tmp_path / "here")
     assert contents(tmp_path / "out") == contents(tmp_path / "here")

@@ -1,14 +1,16 @@
 """A source as a set of named files, wherever they are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from threading import Event
 
 from fp8convert.checkpoint.documents import MAX_DOCUMENT_BYTES, Document, parse_document
 from fp8convert.checkpoint.header import Tensor, read_header
-from fp8convert.checkpoint.reader import Reader
+from fp8convert.checkpoint.reader import Reader, Span
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.messages import Note
 from fp8convert.sizes import format_size
@@ -34,10 +36,6 @@ class Files(ABC):
         """How messages refer to one file, or to the source."""
 
     @abstractmethod
-    def head(self, name: str, size: int) -> bytes:
-        """A file's first `size` bytes."""
-
-    @abstractmethod
     def stamp(self, name: str) -> str:
         """A value that changes when the file does."""
 
@@ -46,10 +44,27 @@ class Files(ABC):
         """Get ready to `open` these files, or fail now and not hours into the run."""
 
     @abstractmethod
-    def open(self, name: str) -> Reader: ...
+    def open(self, name: str, spans: Sequence[Span] = (), stop: Event | None = None) -> Reader:
+        """`spans` are the reads to come, in order. A read that waits ends once `stop` is set."""
 
-    def header(self, name: str) -> tuple[Tensor, ...]:
-        return read_header(partial(self.head, name), self.sizes[name], self.label(name))
+    def check_unchanged(self, names: Collection[str]) -> None:  # noqa: B027 (a commit is fixed)
+        """Fail if one of these files is not the one whose header was read."""
+
+    def remote_bytes(self, names: Collection[str]) -> int:
+        """The size of those that come over a network, where reads should be few and long."""
+        return 0
+
+    def head(self, name: str, size: int, stop: Event | None = None) -> bytes:
+        """A file's first `size` bytes."""
+        with closing(self.open(name, stop=stop)) as reader:
+            return bytes(reader.read(size))
+
+    def header(self, name: str, stop: Event | None = None) -> tuple[Tensor, ...]:
+        head = partial(self.head, name, stop=stop)
+        return read_header(head, self.sizes[name], self.label(name), name)
+
+    def headers(self, names: Sequence[str]) -> Iterator[tuple[Tensor, ...]]:
+        return map(self.header, names)
 
     def document(self, name: str) -> Document:
         if self.sizes[name] > MAX_DOCUMENT_BYTES:

@@ -1,13 +1,17 @@
 """The safetensors header: a little-endian u64, that many bytes of JSON, then the tensors' data."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from functools import lru_cache
+from json.encoder import encode_basestring
 from math import prod
-from typing import Any
+from operator import itemgetter
+from sys import intern
+from typing import Any, NamedTuple
 
-from fp8convert.errors import Fp8ConvertError
+from fp8convert.errors import BrokenCheckpoint
 
 MAX_HEADER_BYTES = 100_000_000  # the official reader's limit
 MAX_DIMENSIONS = 64  # numpy's
@@ -27,27 +31,29 @@ DTYPE_BITS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Tensor:
+class Tensor(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
     offset: int = 0  # from the start of its file
+    file: str = ""
 
     @property
     def size(self) -> int:
-        return prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+        return _kind(self.dtype, self.shape)[1]
 
 
 class _Broken(ValueError):
     """A rule of the format that a header breaks."""
 
 
-def read_header(head: Callable[[int], bytes], file_size: int, label: str) -> tuple[Tensor, ...]:
+def read_header(
+    head: Callable[[int], bytes], file_size: int, label: str, file: str = ""
+) -> tuple[Tensor, ...]:
     """A file's tensors in the order of their data. `head(n)` gives its first n bytes."""
     start = head(min(_FIRST_READ, file_size))
     if start.startswith(b"version https://git-lfs"):
-        raise Fp8ConvertError(f"{label} is a Git LFS pointer, not weights. Run `git lfs pull`.")
+        raise BrokenCheckpoint(f"{label} is a Git LFS pointer, not weights. Run `git lfs pull`.")
     data_start = 8 + int.from_bytes(start[:8], "little")
     try:
         if data_start - 8 > MAX_HEADER_BYTES:
@@ -55,24 +61,26 @@ def read_header(head: Callable[[int], bytes], file_size: int, label: str) -> tup
         if data_start > file_size:
             raise _Broken(f"the file ends inside it, after {file_size:,} bytes")
         text = (start if data_start <= len(start) else head(data_start))[8:data_start]
-        tensors = _parse(text, data_start)
+        tensors = _parse(text, data_start, file)
     except (ValueError, RecursionError) as error:
         cause = error if isinstance(error, _Broken) else "it is not JSON in UTF-8"
-        raise Fp8ConvertError(
+        raise BrokenCheckpoint(
             f"{label} has a broken safetensors header: {cause}. Download or save it again."
         ) from error
-    end = data_start + sum(tensor.size for tensor in tensors)
+    end = tensors[-1].offset + tensors[-1].size if tensors else data_start
     if end != file_size:
         fault = "is cut short" if file_size < end else "has bytes after its last tensor"
-        raise Fp8ConvertError(
+        raise BrokenCheckpoint(
             f"{label} {fault}: it has {file_size:,} bytes, and its header describes {end:,}. "
             "Download or save it again."
         )
     return tensors
 
 
-def _parse(text: bytes, data_start: int) -> tuple[Tensor, ...]:
-    entries = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+def _parse(text: bytes, data_start: int, file: str) -> tuple[Tensor, ...]:
+    # The official reader takes -0 for a float. Looking for it only here keeps the fast parser.
+    integers = (lambda digits: -1 if digits == "-0" else int(digits)) if b"-0" in text else None
+    entries = json.loads(text.decode(), object_pairs_hook=_without_repeats, parse_int=integers)
     if not isinstance(entries, dict):
         raise _Broken("it is not a JSON object")
     metadata = entries.pop("__metadata__", None)
@@ -80,14 +88,15 @@ def _parse(text: bytes, data_start: int) -> tuple[Tensor, ...]:
         isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())
     ):
         raise _Broken("its metadata does not map strings to strings")
-    tensors = [_tensor(name, entry, data_start) for name, entry in entries.items()]
-    tensors.sort(key=lambda tensor: (tensor.offset, tensor.size))
-    end = data_start
-    for tensor in tensors:
-        if tensor.offset != end:
+    "".join((*metadata, *metadata.values()) if metadata else ()).encode()  # as for a name, below
+    placed = [_tensor(name, entry, data_start, file) for name, entry in entries.items()]
+    placed.sort(key=itemgetter(0, 1))
+    last = 0
+    for begin, end, tensor in placed:
+        if begin != last:
             raise _Broken(f"{tensor.name} overlaps another tensor, or follows a hole")
-        end += tensor.size
-    return tuple(tensors)
+        last = end
+    return tuple(tensor for _, _, tensor in placed)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -96,33 +105,70 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
-def _tensor(name: str, entry: Any, data_start: int) -> Tensor:
+def _tensor(name: str, entry: Any, data_start: int, file: str) -> tuple[int, int, Tensor]:
+    """After its span in the data."""
     name.encode()  # JSON can spell half a surrogate pair, which is no text
-    match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
-            type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)
-        ):
-            if dtype not in DTYPE_BITS:
-                raise _Broken(f"{name} has the unknown dtype {dtype}")
-            if len(shape) > MAX_DIMENSIONS:
-                raise _Broken(f"{name} has more than {MAX_DIMENSIONS} dimensions")
-            if prod(shape) * DTYPE_BITS[dtype] != (end - begin) * 8:
-                raise _Broken(f"{name} has {end - begin:,} bytes, which is not {dtype} {shape}")
-            return Tensor(name, dtype, tuple(shape), data_start + begin)
-    raise _Broken(f"{name} lacks a valid dtype, shape or data_offsets")
+    try:
+        dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        sound = (
+            type(shape) is list
+            and type(begin) is type(end) is int
+            and begin >= 0
+            and 0 <= end < 1 << 63
+        )
+        bits = _bits(dtype, *shape) if sound else None
+    except (KeyError, TypeError, ValueError):
+        bits = None
+    if bits is None:
+        raise _Broken(f"{name} lacks a valid dtype, shape or data_offsets")
+    if isinstance(bits, str):
+        raise _Broken(f"{name} {bits}")
+    if bits != (end - begin) * 8:
+        raise _Broken(f"{name} has {end - begin:,} bytes, which is not {dtype} {shape}")
+    if len(entry) > 3:
+        _check_other_keys(name, entry)
+    return begin, end, Tensor(name, intern(dtype), tuple(shape), data_start + begin, file)
 
 
-def lay_out(tensors: Iterable[Tensor]) -> tuple[bytes, dict[str, int]]:
-    """The start of a file that holds these tensors, and the offset of each in that file."""
+@lru_cache(maxsize=1024, typed=True)  # a model has many tensors, and few shapes
+def _bits(dtype: Any, *shape: Any) -> int | str | None:
+    """A tensor's size, or what is wrong with it, or None if these are no dtype and shape."""
+    if not (type(dtype) is str and all(type(n) is int and 0 <= n < 1 << 63 for n in shape)):
+        return None
+    if dtype not in DTYPE_BITS:
+        return f"has the unknown dtype {dtype}"
+    if len(shape) > MAX_DIMENSIONS:
+        return f"has more than {MAX_DIMENSIONS} dimensions"
+    if 0 in shape and prod(filter(None, shape)) >= 1 << 63:
+        return "is empty, but its shape overflows"
+    return int(prod(shape)) * DTYPE_BITS[dtype]
+
+
+def _check_other_keys(name: str, entry: dict[str, Any]) -> None:
+    """The official reader passes over them, but only if they are strict JSON."""
+    text = json.dumps(entry, allow_nan=False, ensure_ascii=False).encode()
+    if text.count(b"[") + text.count(b"{") > 100 or re.search(rb"\d{300}", text):
+        raise _Broken(f"{name} has other keys, which are too deep or too large")
+
+
+def lay_out(tensors: Iterable[Tensor]) -> tuple[bytes, dict[str, int], int]:
+    """The start of a file that holds these tensors, the offset of each in it, and its size."""
     # Wide dtypes first, as the official writer has them: every tensor is then aligned.
-    ordered = sorted(tensors, key=lambda tensor: (-DTYPE_BITS[tensor.dtype], tensor.name))
-    entries: dict[str, Any] = {}
-    end = 0
-    for tensor in ordered:
-        span = end, (end := end + tensor.size)
-        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
-    header = {"__metadata__": {"format": "pt"}, **entries}
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    ordered = sorted((-DTYPE_BITS[tensor[1]], *tensor[:3]) for tensor in tensors)
+    entries, begins, end = ['"__metadata__":{"format":"pt"}'], {}, 0
+    for _, name, dtype, shape in ordered:
+        kind, size = _kind(dtype, shape)
+        entries.append(f'{encode_basestring(name)}:{{{kind},"data_offsets":[{end},{end + size}]}}')
+        begins[name], end = end, end + size
+    text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-len(text) % 8)
-    head = len(text).to_bytes(8, "little") + text
-    return head, {name: len(head) + entry["data_offsets"][0] for name, entry in entries.items()}
+    start = 8 + len(text)
+    offsets = {name: start + begin for name, begin in begins.items()}
+    return len(text).to_bytes(8, "little") + text, offsets, start + end
+
+
+@lru_cache(maxsize=1024)
+def _kind(dtype: str, shape: tuple[int, ...]) -> tuple[str, int]:
+    """A header's words for them, and the size in bytes."""
+    text = f'"dtype":"{dtype}","shape":[{",".join(map(str, shape))}]'
+    return text, prod(shape) * DTYPE_BITS[dtype] // 8

@@ -1,15 +1,17 @@
 """Which files are a model's shards, and the index that maps tensors to them."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 
-from fp8convert.checkpoint.documents import CONFIG, INDEX, Document
+from fp8convert.checkpoint.documents import CONFIG, INDEX
 from fp8convert.checkpoint.files import Files
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.side_files import is_clutter, is_weights
-from fp8convert.errors import Fp8ConvertError
+from fp8convert.errors import BrokenCheckpoint, Fp8ConvertError
 from fp8convert.messages import some
 
+MAX_TENSORS = 2_000_000  # the FP8 release of a 1T model has 140,000
 SINGLE_SHARD = "model.safetensors"
 ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})-of-(\d{1,6})\.safetensors")
@@ -21,10 +23,12 @@ def shard_name(number: int, count: int) -> str:
     return SINGLE_SHARD if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
 
 
-def build_index(shards: Shards) -> Document:
+def render_index(shards: Shards, total_size: int) -> bytes:
+    """With an indent of 2, which `json` itself would take ten times as long for."""
     weight_map = {tensor.name: name for name, tensors in shards.items() for tensor in tensors}
-    total_size = sum(tensor.size for tensors in shards.values() for tensor in tensors)
-    return {"metadata": {"total_size": total_size}, "weight_map": dict(sorted(weight_map.items()))}
+    entries = json.dumps(weight_map, separators=(",\n    ", ": "), sort_keys=True)[1:-1]
+    metadata = f'"metadata": {{\n    "total_size": {total_size}\n  }}'
+    return f'{{\n  {metadata},\n  "weight_map": {{\n    {entries}\n  }}\n}}\n'.encode()
 
 
 def find_shards(files: Files) -> tuple[list[str], dict[str, str] | None]:
@@ -36,23 +40,32 @@ def find_shards(files: Files) -> tuple[list[str], dict[str, str] | None]:
     label = files.label(INDEX)
     listed = files.document(INDEX).get("weight_map")
     if not (listed and isinstance(listed, dict) and all(type(v) is str for v in listed.values())):
-        raise Fp8ConvertError(
+        raise BrokenCheckpoint(
             f"{label} has no weight_map from tensors to files. Save or download the model again."
         )
+    check_count(files, len(listed))
     weight_map = {tensor: shard.removeprefix("./") for tensor, shard in listed.items()}
     names = sorted(set(weight_map.values()), key=lambda name: (len(name), name))
     for name in names:
         if name.startswith("/") or ".." in re.split(r"[/\\]", name):
-            raise Fp8ConvertError(
+            raise BrokenCheckpoint(
                 f"{label} points outside its folder, at {name}. "
                 "Put the shards beside the index, and list them by name alone."
             )
     if missing := [name for name in names if name not in files.sizes]:
-        raise Fp8ConvertError(
+        raise BrokenCheckpoint(
             f"{files.label()} lacks {some(missing)}, which its index names. "
             "Finish the download or the copy, then run again."
         )
     return names, weight_map
+
+
+def check_count(files: Files, tensors: int) -> None:
+    if tensors > MAX_TENSORS:
+        raise Fp8ConvertError(
+            f"{files.label()} has more than {MAX_TENSORS:,} tensors, the limit. Save its experts "
+            "fused."
+        )
 
 
 def check_shards(files: Files, shards: Shards, weight_map: dict[str, str] | None) -> None:
@@ -61,7 +74,7 @@ def check_shards(files: Files, shards: Shards, weight_map: dict[str, str] | None
     for name, tensors in shards.items():
         for tensor in tensors:
             if (other := found.setdefault(tensor.name, name)) != name:
-                raise Fp8ConvertError(
+                raise BrokenCheckpoint(
                     f"{tensor.name} is in both {files.label(other)} and {name}. "
                     "Save the model again into an empty folder, or remove the stale shard."
                 )
@@ -69,7 +82,7 @@ def check_shards(files: Files, shards: Shards, weight_map: dict[str, str] | None
         return
     wrong = min(name for name, _ in weight_map.items() ^ found.items())
     claim = f"puts {wrong} in {weight_map[wrong]}" if wrong in weight_map else f"omits {wrong}"
-    raise Fp8ConvertError(
+    raise BrokenCheckpoint(
         f"{files.label(INDEX)} {claim}, but it is in {found.get(wrong, 'no shard')}. "
         "The index and the shards are not from one save: save or download the model again."
     )
@@ -77,11 +90,11 @@ def check_shards(files: Files, shards: Shards, weight_map: dict[str, str] | None
 
 def _check_only_shard(files: Files, name: str) -> str:
     if name in (INDEX, CONFIG):
-        raise Fp8ConvertError(f"{files.label()} is only one part of a model. Give its folder.")
+        raise BrokenCheckpoint(f"{files.label()} is only one part of a model. Give its folder.")
     if name in ADAPTERS or not name.lower().endswith(".safetensors"):
         raise _no_shards(files, [name])
     if (numbered := _NUMBERED.fullmatch(name)) and int(numbered[3]) > 1:
-        raise Fp8ConvertError(
+        raise BrokenCheckpoint(
             f"{files.label()} is one of {int(numbered[3])} shards, and not a model by itself. "
             "Give its folder."
         )
@@ -99,30 +112,30 @@ def _shards_without_index(files: Files) -> list[str]:
         raise _no_shards(files, visible)
     for stem, count in {(m[1], int(m[3])) for m in map(_NUMBERED.fullmatch, names) if m}:
         if (present := sum(name.startswith(stem) for name in names)) != count:
-            raise Fp8ConvertError(
+            raise BrokenCheckpoint(
                 f"{files.label()} has no index, and {present} shards of a set of {count}. "
                 "Finish the download, or remove the shards of other saves."
             )
     return names
 
 
-def _no_shards(files: Files, names: Sequence[str]) -> Fp8ConvertError:
+def _no_shards(files: Files, names: Sequence[str]) -> BrokenCheckpoint:
     label = files.label()
     if any(name in ADAPTERS for name in names):
-        return Fp8ConvertError(
+        return BrokenCheckpoint(
             f"{label} is a LoRA adapter, not a model. Merge it into its base with peft's "
             "merge_and_unload(), save that, and convert it."
         )
     if inner := sorted({n.rpartition("/")[0] for n in names if n.endswith(".safetensors")}):
-        return Fp8ConvertError(
+        return BrokenCheckpoint(
             f"{label} has .safetensors files only in folders inside it ({some(inner)}). "
             "Give the one to convert."
         )
     if others := [name for name in names if is_weights(name)]:
-        return Fp8ConvertError(
+        return BrokenCheckpoint(
             f"{label} has no safetensors weights, only {some(others)}, which fp8convert does not "
             "open. Load the model in transformers and save it with save_pretrained()."
         )
-    return Fp8ConvertError(
+    return BrokenCheckpoint(
         f"{label} is no safetensors checkpoint. Give a model's folder, or a .safetensors file."
     )

@@ -1,13 +1,13 @@
 """A folder, a Hub cache snapshot or a single file on this machine."""
 
 import os
-from collections.abc import Collection, Iterator
-from contextlib import closing
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from threading import Event
 
 from fp8convert.checkpoint.documents import CONFIG
 from fp8convert.checkpoint.files import Files, Origin
-from fp8convert.checkpoint.reader import Reader, stamp_of
+from fp8convert.checkpoint.reader import FileReader, Reader, Span, changed, stamp_of
 from fp8convert.checkpoint.side_files import MAX_DEPTH, is_clutter
 from fp8convert.errors import Fp8ConvertError, explained
 
@@ -29,15 +29,12 @@ class LocalFiles(Files):
             # Without a config, a file's neighbours are not a model's files.
             if not self.only_shard or (self._root / CONFIG).exists():
                 found.update(_walk(self._root, "", depth))
+        self._absolute = self._root.absolute()  # for a process in another folder
         self.sizes = {name: status.st_size for name, status in found.items()}
         self._stamps = {name: stamp_of(status) for name, status in found.items()}
 
     def label(self, name: str = "") -> str:
         return str(self._root / name if name else self.path)
-
-    def head(self, name: str, size: int) -> bytes:
-        with closing(self.open(name)) as reader:
-            return bytes(reader.read(size))
 
     def stamp(self, name: str) -> str:
         return self._stamps[name]
@@ -46,8 +43,14 @@ class LocalFiles(Files):
         for name in names:
             self.open(name).close()
 
-    def open(self, name: str) -> Reader:
-        return Reader(self._root / name, self._stamps[name])
+    def open(self, name: str, spans: Sequence[Span] = (), stop: Event | None = None) -> Reader:
+        return FileReader(self._absolute / name)
+
+    def check_unchanged(self, names: Collection[str]) -> None:
+        for name in names:
+            with explained(f"read {self._root / name}"):
+                if stamp_of((self._absolute / name).stat()) != self._stamps[name]:
+                    raise changed(self._root / name)
 
 
 def _walk(folder: Path, prefix: str, depth: int) -> Iterator[tuple[str, os.stat_result]]:

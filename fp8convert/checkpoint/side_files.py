@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-from fp8convert.checkpoint.documents import CONFIG, INDEX, MANIFEST
+from fp8convert.checkpoint.documents import CARD, CONFIG, INDEX, MANIFEST
 from fp8convert.messages import Note, some
 
 MAX_DEPTH = 3  # folders below the root
@@ -39,7 +39,7 @@ def choose_side_files(
     sizes: Mapping[str, int], shards: Collection[str]
 ) -> tuple[dict[str, int], list[Note]]:
     """The files to copy, with their sizes."""
-    ours = {CONFIG, INDEX, MANIFEST, *shards}
+    ours = {CARD, CONFIG, INDEX, MANIFEST, *shards}
     # A folder with weights in it is another model or another format, side files and all.
     other_models = {name.split("/")[0] for name in sizes if "/" in name and is_weights(name)}
     copied, left = {}, set()

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
-from fp8convert.checkpoint.documents import CONFIG, Document
+from fp8convert.checkpoint.documents import CARD, CONFIG, Document
 from fp8convert.checkpoint.files import Files, Origin
 from fp8convert.checkpoint.header import Tensor
-from fp8convert.checkpoint.index import ADAPTERS, Shards, check_shards, find_shards
+from fp8convert.checkpoint.index import ADAPTERS, Shards, check_count, check_shards, find_shards
 from fp8convert.checkpoint.side_files import choose_side_files
 from fp8convert.messages import Note
+
+_MOST_CARD_BYTES = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -18,15 +21,19 @@ class Source:
     config: Document
     side_files: Mapping[str, int]  # names and sizes
     notes: tuple[Note, ...] = ()
+    card: bytes = b""
 
-    @property
+    @cached_property
     def tensors(self) -> list[Tensor]:
         return [tensor for tensors in self.shards.values() for tensor in tensors]
 
 
 def read_source(files: Files) -> Source:
     names, weight_map = find_shards(files)
-    shards = {name: files.header(name) for name in names}
+    shards, count = {}, 0
+    for name, tensors in zip(names, files.headers(names), strict=True):
+        shards[name] = tensors
+        check_count(files, count := count + len(tensors))
     check_shards(files, shards, weight_map)
     side_files, notes = choose_side_files(files.sizes, names)
     if any(name in files.sizes for name in ADAPTERS):
@@ -42,4 +49,7 @@ def read_source(files: Files) -> Source:
         )
         notes.append(Note(text, warning=True))
     config = files.document(CONFIG) if CONFIG in files.sizes else {}
-    return Source(files.origin, shards, config, side_files, (*files.notes, *notes))
+    card = (
+        files.head(CARD, min(files.sizes[CARD], _MOST_CARD_BYTES)) if CARD in files.sizes else b""
+    )
+    return Source(files.origin, shards, config, side_files, (*files.notes, *notes), card)

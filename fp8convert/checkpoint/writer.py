@@ -3,13 +3,14 @@
 import ctypes
 import errno
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from safetensors import SafetensorError, safe_open
 
-from fp8convert.checkpoint.reader import Reader
-from fp8convert.errors import Fp8ConvertError, explained
+from fp8convert.checkpoint.reader import FileReader
+from fp8convert.errors import Fp8ConvertError, explain, explained
 
 # Two hints that Python does not offer. Only Linux has them, and nothing depends on their success.
 # posix_fallocate would not do: where a file system lacks it, glibc writes to every block instead.
@@ -47,8 +48,8 @@ class Writer:
 
     def __init__(self, path: Path, size: int) -> None:
         self._path = path
-        # No output is hidden, so this is no other output's name.
-        self._partial = path.with_name(f".{path.name}.part")
+        # No output is hidden, so this is no other output's name; nor is it another process's.
+        self._partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
         self._action = f"write {path}"
         with explained(self._action):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,9 +59,11 @@ class Writer:
 
     def write(self, data: memoryview, offset: int) -> None:
         done = 0
-        with explained(self._action):
+        try:
             while done < len(data):
                 done += os.pwrite(self._fd, data[done:], offset + done)
+        except OSError as error:
+            raise explain(self._action, error) from error
         if _sync_file_range and done >= _WORTH_WRITING_BACK:
             # Start the disk now, so that it works while we do, and not after.
             span = ctypes.c_int64(offset), ctypes.c_int64(done)
@@ -85,6 +88,8 @@ class Writer:
 
     def close(self) -> None:
         os.close(self._fd)
+        with suppress(OSError):
+            self._partial.unlink()  # if it was not finished
 
 
 class Comparer:
@@ -95,7 +100,7 @@ class Comparer:
             if not path.is_file() or path.stat().st_size != size:
                 raise differs
         self._differs = differs
-        self._reader = Reader(path)
+        self._reader = FileReader(path)
 
     def write(self, data: memoryview, offset: int) -> None:
         step = 1 << 18  # these copies are outside the memory budget

@@ -1,27 +1,26 @@
-"""Results as tables or JSON on stdout, failures on stderr, and the exit codes."""
+"""Tables and JSON on stdout, failures on stderr, and the exit codes."""
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import Any
 
 import typer
 
 from fp8convert.errors import Fp8ConvertError, explained
 from fp8convert.messages import printable
-from fp8convert.sizes import format_size
-
-if TYPE_CHECKING:
-    from fp8convert import ConvertResult, DoctorResult
 
 # As in `cmp`.
 CHECK_FAILED = 1
 COULD_NOT = 2
 INTERRUPTED = 130
 
-_STYLES = {"ok": "green", "failed": "bold red", "unavailable": "yellow"}
+_STYLES = {
+    **dict.fromkeys(("ok", "yes", "quantize", "checked"), "green"),
+    **dict.fromkeys(("failed", "different"), "bold red"),
+    **dict.fromkeys(("unavailable", "no", "unconfirmed"), "yellow"),
+}
 
 
 @contextmanager
@@ -32,9 +31,9 @@ def failures_reported(as_json: bool) -> Iterator[None]:
     except Fp8ConvertError as error:
         message, code = str(error), COULD_NOT
     except KeyboardInterrupt:
-        message, code = "Interrupted. Run the same command to start again.", INTERRUPTED
+        message, code = "Interrupted. Run the same command to go on.", INTERRUPTED
     with suppress(OSError):
-        _print_line("error:", "bold red", message, stderr=True)
+        print_line("error:", "bold red", message, stderr=True)
     if as_json:
         with suppress(OSError):
             print(json.dumps({"error": message}))
@@ -53,46 +52,47 @@ def printing() -> Iterator[None]:
         sys.stdout.flush()
 
 
-def print_json(result: "ConvertResult | DoctorResult") -> None:
-    print(json.dumps(asdict(result), indent=2))
+def print_json(result: Any) -> None:
+    """A line for each field, and for each item of a list: there may be a million."""
+
+    def fields_of(value: Any) -> dict[str, Any]:
+        return {name: getattr(value, name) for name in value.__dataclass_fields__}
+
+    encode, lines = json.JSONEncoder(default=fields_of).encode, []
+    for name, value in fields_of(result).items():
+        listed = isinstance(value, tuple) and value and not isinstance(value[0], int)
+        items = listed and ",\n    ".join(map(encode, value))
+        lines.append(f'  "{name}": ' + (f"[\n    {items}\n  ]" if listed else encode(value)))
+    print("{\n" + ",\n".join(lines) + "\n}")
 
 
-def print_conversion(result: "ConvertResult") -> None:
-    if result.written:
-        _print_line("Converted", "bold green", f"{result.source} to {result.destination}")
-    else:
-        _print_line("Unchanged:", "bold green", f"{result.destination} already holds this output")
-    rows, cols = result.block
-    sizes = f"{format_size(result.source_bytes)} to {format_size(result.output_bytes)}"
-    threads = f"{result.threads} thread{'s' * (result.threads > 1)}"
-    print(f"  tensors  {result.tensors_quantized} quantized, {result.tensors_kept} kept")
-    print(f"  format   e4m3 in {rows}x{cols} blocks, recipe {result.recipe}")
-    print(f"  size     {sizes} ({result.output_bytes / result.source_bytes:.0%})")
-    print(f"  time     {result.seconds:.2f} s")
-    print(f"  device   {result.device} ({result.device_detail}), {threads}")
-
-
-def print_doctor(result: "DoctorResult") -> None:
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """No cell is read as markup. Only on a terminal are cells wrapped."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    if not sys.stdout.isatty():
+        widths = [max(map(len, column)) for column in zip(columns, *cells, strict=True)]
+        for row in (columns, *cells):
+            print(
+                "  ".join(
+                    cell.ljust(width) for cell, width in zip(row, widths, strict=True)
+                ).rstrip()
+            )
+        return
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
     from rich.text import Text
 
-    backends = Table("back end", "self-check", "detail", box=None, pad_edge=False)
-    for check in result.backends:
-        backends.add_row(
-            check.device, Text(check.status, _STYLES[check.status]), Text(check.detail)
-        )
-    versions = Table("package", "version", box=None, pad_edge=False)
-    for name, version in result.versions.items():
-        versions.add_row(name, Text(version))
+    table = Table(*(Column(name, overflow="fold") for name in columns), box=None, pad_edge=False)
+    for row in cells:
+        table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
     # Printed by us, because rich answers a closed pipe with exit code 1.
     console = Console()
-    with console.capture() as tables:
-        console.print(backends, "", versions)
-    print(tables.get(), end="")
+    with console.capture() as text:
+        console.print(table)
+    print(text.get(), end="")
 
 
-def _print_line(label: str, style: str, text: str, *, stderr: bool = False) -> None:
+def print_line(label: str, style: str, text: str, *, stderr: bool = False) -> None:
     """One unwrapped line, in which `text` is never read as markup."""
     stream = sys.stderr if stderr else sys.stdout
     if not stream.isatty():  # importing rich for no colour would be a tenth of a small conversion

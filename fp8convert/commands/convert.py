@@ -3,22 +3,17 @@
 import os
 import time
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
-from fp8convert.checkpoint.locate import locate
-from fp8convert.checkpoint.source import read_source
+from fp8convert.checkpoint.documents import Document
+from fp8convert.commands.execution import Execution, carry_out
+from fp8convert.commands.options import Options, PathLike, plan_for
 from fp8convert.commands.progress import Progress
+from fp8convert.commands.upload import UploadResult, open_repo
+from fp8convert.commands.upload import upload as upload_folder
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.messages import Note, some
-from fp8convert.planning.choices import Choices
-from fp8convert.planning.plan import make_plan
-from fp8convert.quant.devices import NO_CPU_KERNEL, open_backend, parse_device
-from fp8convert.quant.recipes import parse_block, recipe_named
-from fp8convert.run.budget import make_budget, parse_limits
-from fp8convert.run.destination import claim
-from fp8convert.run.executor import Executor
+from fp8convert.run.strips import DEAD_BELOW
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +23,7 @@ class ConvertResult:
     destination: str
     written: bool  # False if the destination already held exactly this output
     recipe: str
-    block: tuple[int, int]
+    block: tuple[int, int]  # -1 stands for a whole side
     tensors_quantized: int
     tensors_kept: int
     source_bytes: int
@@ -40,89 +35,131 @@ class ConvertResult:
     threads: int
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    scheme: str = "block"
+    scale_dtype: str = "fp32"
+    format: str = "fp8"
+    complete: bool = True  # False for a rank that ended before the others
+    resumed_bytes: int = 0  # of the source, that an earlier run had converted
+    upload: UploadResult | None = None
 
 
 def convert(
-    src: str | os.PathLike[str],
-    dst: str | os.PathLike[str],
+    src: PathLike,
+    dst: PathLike,
     *,
-    recipe: str = "ue8m0",
+    recipe: str | None = None,
+    scheme: str | None = None,
     block: str | tuple[int, int] = "auto",
+    scale_dtype: str | None = None,
+    format: str | None = None,
+    engine: str | None = None,
     keep: str | Iterable[str] = (),
     quantize: str | Iterable[str] = (),
+    rules: PathLike | Document | None = None,
+    like: PathLike | None = None,
+    like_base: PathLike | None = None,
+    restore_mtp: bool = False,
+    kv_cache: str | None = None,
+    kv_scales: PathLike | None = None,
+    kv_text: PathLike | None = None,
+    round_to_bf16: bool = False,
+    max_shard_size: int | str | None = None,
+    base_model: str | None = None,
     device: str = "auto",
     threads: int | None = None,
     max_memory: int | str | None = None,
+    download: bool = False,
     overwrite: bool = False,
+    rank: int | str | None = None,
+    world_size: int | None = None,
+    ray: str | None = None,
+    upload: str | None = None,
+    public: bool = False,
     progress: bool = False,
 ) -> ConvertResult:
-    """Write the block-FP8 twin of the checkpoint `src` into the folder `dst`.
+    """Write the FP8 twin of the checkpoint `src` into the folder `dst`.
 
     Args:
         src: A folder, a .safetensors file, or a Hub id with an optional `@revision`.
         dst: A new or empty folder, or the output of an earlier conversion.
-        recipe: `ue8m0` for power-of-two scales, or `float`.
+        recipe: A name from `recipes()`. By default `ue8m0`, or what `like` suggests.
+        scheme: `block` (the default), `channel`, `tensor` or `mx`.
         block: `auto`, or a size such as `128x128` or `(128, 128)`.
+        scale_dtype: `fp32`, `bf16` or `e8m0`. By default the recipe's own.
+        format: `fp8` or `compressed-tensors`. By default the first of them that loads.
+        engine: The engine that must load the output. It settles what engines disagree on.
         keep: Globs for weights to leave as they are. These win over `quantize`.
         quantize: Globs for weights to quantize beyond the default ones.
-        device: `auto`, `cpu`, `cuda`, `cuda:N` or `reference`. All give the same bytes.
+        rules: A JSON file of rules for the model's family, or its contents.
+        like: An FP8 checkpoint whose tensors, block, scales and config to follow.
+        like_base: The bf16 twin of `like`, from which its recipe is found.
+        restore_mtp: Copy multi-token-prediction layers that the source lacks from `like`.
+        kv_cache: `dynamic`, or `static` with one of the next two.
+        kv_scales: A JSON file or a checkpoint that holds the cache's scales.
+        kv_text: A text file on which to calibrate them.
+        round_to_bf16: Round fp32 tensors to bf16 first.
+        max_shard_size: Reshard, to files of at most this size, such as `5GB`.
+        base_model: The Hub id that the model card names as its base.
+        device: `auto`, `cpu`, `cuda`, `cuda:0,1` or `reference`. All give the same bytes.
         threads: At most this many. By default, one for each core that the process may use.
         max_memory: For the buffers, in bytes or as `256MiB`. By default 128 MiB.
+        download: Put a Hub source into the Hub cache, where otherwise it is streamed.
         overwrite: Replace an earlier conversion in `dst`.
+        rank: This process's place among `world_size`, or `auto` to ask torchrun or srun.
+        world_size: The number of processes that share `dst`.
+        ray: The address of a Ray cluster to run on.
+        upload: A Hub repo to publish the output in. Access is checked before the work.
+        public: Make that repo public if it is new.
         progress: Show notes and progress on stderr.
 
     Raises:
-        Fp8ConvertError: The job could not be done. No new model is left in `dst`.
+        Fp8ConvertError: The job could not be done. No new model is left in `dst`, unless only the
+            upload failed.
     """
-    start = time.perf_counter()
-    asked_block = None if block == "auto" else parse_block(block)
-    choices = Choices(recipe_named(recipe), asked_block, _patterns(keep), _patterns(quantize))
-    asked_device, limits = parse_device(device), parse_limits(threads, max_memory)
-    if not os.fspath(dst):
-        raise Fp8ConvertError("The destination is an empty string. Give a new or empty folder.")
-    folder = Path(os.path.expanduser(dst))  # noqa: PTH111 (Path's raises for an unknown user)
+    options, start, report = Options.among(locals()), time.perf_counter(), Progress(progress)
+    how = Execution.parse(dst, device, threads, max_memory, overwrite, rank, world_size, ray)
+    if public and not upload:
+        raise Fp8ConvertError("--public needs --upload. Add it, with the repo.")
+    if upload:
+        open_repo(upload)
+    conversion, files = plan_for(src, options, download=download, calibrate=True)
+    outcome = carry_out(conversion.plan, files, how, report)
 
-    files = locate(src)
-    plan = make_plan(read_source(files), choices)
-    backend, reason = open_backend(asked_device, plan.kernels, plan.source_bytes)
-    budget = make_budget(plan.jobs, limits, backend.strip_bytes)
-    report = Progress(progress)
-    with closing(backend), claim(folder, plan, files, overwrite=overwrite) as destination:
-        report.add(plan.notes)
-        if backend.name == "reference" and asked_device.kind != "reference":
-            report.add([Note(NO_CPU_KERNEL, warning=True)])
-        report.say(f"device: {backend.name} ({backend.detail}). {reason}")
-        files.prepare(plan.source_files, progress=report.on_terminal)
-        verb = "comparing" if destination.comparing else "converting"
-        with report.counting(verb, plan.source_bytes) as advance:
-            dead = Executor(backend, budget, advance).run(plan.files, files, destination.open)
-    if dead:
-        text = (
-            f"Nothing in these weights is above about {choices.recipe.floor:g}, the recipe's "
-            f"floor, so they may be dead or untrained: {some(dead)}."
-        )
-        report.add([Note(text)])
-
+    choices, decisions = conversion.choices, conversion.decisions
+    if outcome.dead:
+        floor = max(choices.recipe.arithmetic.floor, DEAD_BELOW)
+        text = f"Nothing in these weights is above {floor:g}, so they may be dead or untrained"
+        report.add([Note(f"{text}: {some(outcome.dead)}.")])
+    # Of several ranks, the one that committed publishes; in a finished folder, the first.
+    publishes = outcome.committed if outcome.written else how.rank.index == 0
+    uploaded = (
+        upload_folder(dst, upload, public=public, progress=progress)
+        if upload and publishes
+        else None
+    )
+    quantized = sum(decision.quantize for decision in decisions)
     return ConvertResult(
         source=os.fspath(src),
         revision=files.origin.revision,
         destination=os.fspath(dst),
-        written=not destination.comparing,
+        written=outcome.written,
         recipe=choices.recipe.name,
-        block=(plan.block.rows, plan.block.cols),
-        tensors_quantized=plan.tensors_quantized,
-        tensors_kept=plan.tensors_kept,
-        source_bytes=sum(files.sizes[name] for name in plan.source_files),
-        output_bytes=plan.output_bytes,
+        block=(conversion.block.rows, conversion.block.cols),
+        tensors_quantized=quantized,
+        tensors_kept=len(decisions) - quantized,
+        source_bytes=sum(files.sizes[name] for name in conversion.source_files),
+        output_bytes=conversion.plan.output_bytes,
         seconds=round(time.perf_counter() - start, 3),
-        device=backend.name,
-        device_detail=backend.detail,
-        device_reason=reason,
-        threads=budget.threads,
-        notes=tuple(note.text for note in report.notes if not note.warning),
-        warnings=tuple(note.text for note in report.notes if note.warning),
+        device=outcome.device,
+        device_detail=outcome.device_detail,
+        device_reason=outcome.device_reason,
+        threads=outcome.threads,
+        notes=report.texts(warnings=False),
+        warnings=report.texts(warnings=True),
+        scheme=conversion.block.scheme,
+        scale_dtype=str(choices.recipe.arithmetic.scale_dtype),
+        format=str(choices.format),
+        complete=outcome.complete,
+        resumed_bytes=outcome.resumed_bytes,
+        upload=uploaded,
     )
-
-
-def _patterns(patterns: str | Iterable[str]) -> tuple[str, ...]:
-    return (patterns,) if isinstance(patterns, str) else tuple(patterns)

@@ -8,14 +8,23 @@ from functools import partial
 from importlib import metadata
 
 from fp8convert.errors import Fp8ConvertError
+from fp8convert.quant.arithmetic import ScaleDtype
 from fp8convert.quant.backend import Backend, Dtype, Kernel
+from fp8convert.quant.blocks import CHANNEL, MX, PORTABLE
 from fp8convert.quant.cpu import CpuBackend, runnable_versions
 from fp8convert.quant.devices import NO_CPU_KERNEL, open_cuda, open_reference
 from fp8convert.quant.probe import SelfCheckError, self_check
-from fp8convert.quant.recipes import RECIPES, Block
+from fp8convert.quant.recipes import RECIPES
 
 _KERNELS = [
-    Kernel(dtype, Block(128, 128), recipe) for dtype in Dtype for recipe in RECIPES.values()
+    *(
+        Kernel(dtype, PORTABLE, RECIPES[name].arithmetic)
+        for dtype in Dtype
+        for name in ("ue8m0", "float")
+    ),
+    Kernel(Dtype.BF16, CHANNEL, RECIPES["llm-compressor"].arithmetic),
+    Kernel(Dtype.BF16, MX, RECIPES["torchao-mx"].arithmetic),
+    Kernel.to_dequantize(Dtype.BF16, PORTABLE, ScaleDtype.FP32),
 ]
 _PACKAGES = ("fp8convert", "torch", "numpy", "safetensors", "huggingface_hub", "cuda-bindings")
 
@@ -42,7 +51,7 @@ def doctor() -> DoctorResult:
         checks.append(_check("cpu", partial(CpuBackend, version), reference))
     if not runnable_versions():
         checks.append(BackendCheck(device="cpu", status="unavailable", detail=NO_CPU_KERNEL))
-    checks.append(_check("cuda", partial(open_cuda, _KERNELS), reference))
+    checks.append(_check("cuda", lambda: open_cuda(_KERNELS)[0], reference))
 
     versions = {"python": platform.python_version(), "platform": platform.platform()}
     for package in _PACKAGES:

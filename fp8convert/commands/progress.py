@@ -29,6 +29,9 @@ class Progress:
             self.notes.append(note)
             self.say(f"{'warning' if note.warning else 'note'}: {note.text}")
 
+    def texts(self, *, warnings: bool) -> tuple[str, ...]:
+        return tuple(note.text for note in self.notes if note.warning == warnings)
+
     @contextmanager
     def counting(self, verb: str, total: int) -> Iterator[Callable[[int], object]]:
         """Gives a function to call with each finished count of bytes."""

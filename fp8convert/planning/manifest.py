@@ -1,28 +1,73 @@
 """`fp8convert.json`: the source, and every choice that decides the bytes."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import asdict
 
 from fp8convert.checkpoint.documents import Document
 from fp8convert.checkpoint.files import Origin
 from fp8convert.planning.choices import Choices
-from fp8convert.quant.recipes import Block
+from fp8convert.quant.blocks import Block
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# What version 1, which had only recipe, block, keep and quantize, meant by the other choices.
+VERSION_1_CHOICES = {"scale_dtype": "fp32", "format": "fp8"}
 
 
-def build_manifest(
-    origin: Origin, choices: Choices, block: Block, files: Iterable[str]
-) -> Document:
+def record_choices(choices: Choices, block: Block) -> Document:
+    """Each key is a flag of `convert`. Of the last group, only those that were given are there."""
+    scales = sorted(
+        (layer, sorted(pair.items())) for layer, pair in (choices.kv_scales or {}).items()
+    )
+    optional = {
+        "engine": choices.engine_name,
+        "rules": choices.rules,
+        "like": choices.like and asdict(choices.like.source.origin),
+        "restore_mtp": choices.restore_mtp,
+        "kv_cache": choices.kv_cache,
+        "kv_scales": scales and hashlib.sha256(repr(scales).encode()).hexdigest()[:16],
+        "round_to_bf16": choices.round_to_bf16,
+        "max_shard_size": choices.max_shard_size,
+        "base_model": choices.base_model,
+    }
+    return {
+        "recipe": choices.recipe.name,
+        "block": list(block),
+        "keep": sorted(set(choices.keep)),
+        "quantize": sorted(set(choices.quantize)),
+        "scale_dtype": str(choices.recipe.arithmetic.scale_dtype),
+        "format": choices.format,
+    } | {key: value for key, value in optional.items() if value}
+
+
+def build_manifest(origin: Origin, choices: Document, files: Iterable[str]) -> Document:
     """It has no time, host, path or program version, so two runs give identical folders."""
     return {
         "format_version": FORMAT_VERSION,
         "source": asdict(origin),
-        "choices": {
-            "recipe": choices.recipe.name,
-            "block": list(block),
-            "keep": sorted(set(choices.keep)),
-            "quantize": sorted(set(choices.quantize)),
-        },
+        "choices": choices,
         "files": sorted(files),
     }
+
+
+def flags_of(choices: Document) -> list[str]:
+    """Recorded choices as a command line. A file that was read stands as FILE."""
+    flags = []
+    for key, value in choices.items():
+        flag = f"--{key.replace('_', '-')}"
+        if key == "block":
+            block = Block(*value)
+            flags += [flag, str(block)] if block.scheme == "block" else ["--scheme", block.scheme]
+        elif key == "like":
+            flags += [flag, "@".join(filter(None, value.values()))]
+        elif key in ("rules", "kv_scales"):
+            flags += [flag, "FILE"]
+        elif value is True:
+            flags.append(flag)
+        else:
+            flags += [
+                word
+                for v in (value if isinstance(value, list) else [value])
+                for word in (flag, str(v))
+            ]
+    return flags

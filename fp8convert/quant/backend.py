@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fp8convert.quant.recipes import Block, Recipe
+from fp8convert.quant.arithmetic import Arithmetic, ScaleDtype, ScaleRule
+from fp8convert.quant.blocks import Block
 
-# numpy has no bf16, so weights of every dtype travel as unsigned integers that hold their bits.
+# numpy has no bf16, so weights and scales travel as unsigned integers that hold their bits.
 Bits = NDArray[np.unsignedinteger[Any]]
 Bytes = NDArray[np.uint8]
-Scales = NDArray[np.float32]
 
 
 class Dtype(IntEnum):
-    """What a kernel can read, by its name in safetensors. kernels/fp8.h has these numbers."""
+    """A weight's dtype, by its name in safetensors. kernels/fp8.h has these numbers."""
 
     BF16 = 0
     F16 = 1
@@ -36,14 +36,34 @@ class Dtype(IntEnum):
     def sign(self) -> int:
         return 1 << (8 * self.bits.itemsize - 1)
 
+    def widen(self, bits: Bits) -> NDArray[np.float32]:
+        if self is Dtype.F16:
+            return bits.view(np.float16).astype(np.float32)
+        return ScaleDtype(bits.itemsize).widen(bits)
+
+    def amax(self, bits: Bits) -> float:
+        """The largest magnitude of some weights, or NaN if one of them is."""
+        # As signed integers the positive values are on top, and as unsigned ones the negative.
+        peak = max(int(bits.view(f"i{bits.itemsize}").max()), int(bits.max()) & ~self.sign)
+        return float(self.widen(np.array([peak], self.bits))[0])
+
 
 @dataclass(frozen=True)
 class Kernel:
-    """One function from weights to codes and scales. Every back end computes it bit for bit."""
+    """One function between weights, and codes with scales. Every back end gives the same bits."""
 
     dtype: Dtype
     block: Block
-    recipe: Recipe
+    arithmetic: Arithmetic
+    inverse: bool = False  # it dequantizes
+
+    @classmethod
+    def to_dequantize(cls, dtype: Dtype, block: Block, scale_dtype: ScaleDtype) -> "Kernel":
+        return cls(dtype, block, Arithmetic(ScaleRule.QUOTIENT, scale_dtype=scale_dtype), True)
+
+    @property
+    def scale_bits(self) -> np.dtype[np.unsignedinteger[Any]]:
+        return self.arithmetic.scale_dtype.bits
 
 
 class Backend(ABC):
@@ -59,17 +79,28 @@ class Backend(ABC):
         return spare[-spare.ctypes.data % 64 :][:size]
 
     @abstractmethod
-    def quantize_into(self, kernel: Kernel, weights: Bits, codes: Bytes, scales: Scales) -> None:
-        """Fill `codes` and `scales`. All three arrays are 2-D, C-contiguous and not empty.
+    def run(
+        self, kernel: Kernel, weights: Bits, codes: Bytes, scales: Bits, amax: float | None = None
+    ) -> None:
+        """Fill `codes` and `scales` or, for an inverse kernel, `weights`.
 
-        A block with a NaN or an infinity gets a NaN scale and arbitrary codes.
+        All three arrays are 2-D, C-contiguous and not empty. A block with a NaN or an infinity gets
+        a NaN scale and arbitrary codes. A block that is larger than one call goes through a CHANNEL
+        kernel piece by piece, with its `amax`; so no kernel quantizes a TENSOR block.
         """
 
-    def quantize(self, kernel: Kernel, weights: Bits) -> tuple[Bytes, Scales]:
+    def quantize(
+        self, kernel: Kernel, weights: Bits, amax: float | None = None
+    ) -> tuple[Bytes, Bits]:
         codes = np.empty(weights.shape, np.uint8)
-        scales = np.empty(kernel.block.grid(*weights.shape), np.float32)
-        self.quantize_into(kernel, np.ascontiguousarray(weights), codes, scales)
+        scales = np.empty(kernel.block.grid(*weights.shape), kernel.scale_bits)
+        self.run(kernel, np.ascontiguousarray(weights), codes, scales, amax)
         return codes, scales
+
+    def dequantize(self, kernel: Kernel, codes: Bytes, scales: Bits) -> Bits:
+        weights = np.empty(codes.shape, kernel.dtype.bits)
+        self.run(kernel, weights, np.ascontiguousarray(codes), np.ascontiguousarray(scales))
+        return weights
 
     def close(self) -> None:  # noqa: B027 (only a GPU holds anything)
         """Give back what the back end holds."""

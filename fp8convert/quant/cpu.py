@@ -3,10 +3,25 @@
 import ctypes
 from functools import cache
 
-from fp8convert.quant.backend import Backend, Bits, Bytes, Kernel, Scales
+from fp8convert.quant.arithmetic import Arithmetic
+from fp8convert.quant.backend import Backend, Bits, Bytes, Kernel
 from fp8convert.quant.installed import kernels_folder
 
 VERSIONS = ("avx512", "avx2", "portable")  # fastest first
+
+
+class _Recipe(ctypes.Structure):
+    """kernels/recipe.h"""
+
+    _fields_ = (
+        ("scale_rule", ctypes.c_int32),
+        ("code_rule", ctypes.c_int32),
+        ("rounding", ctypes.c_int32),
+        ("floor", ctypes.c_float),
+        ("zero_scale", ctypes.c_float),
+        ("subnormal_divisor", ctypes.c_float),
+        ("scale_bytes", ctypes.c_int32),
+    )
 
 
 class _Job(ctypes.Structure):
@@ -21,13 +36,18 @@ class _Job(ctypes.Structure):
         ("block_rows", ctypes.c_int32),
         ("block_cols", ctypes.c_int32),
         ("dtype", ctypes.c_int32),
-        ("rule", ctypes.c_int32),
-        ("floor", ctypes.c_float),
+        ("recipe", _Recipe),
+        ("amax", ctypes.POINTER(ctypes.c_float)),
     )
 
 
 @cache
-def _library() -> ctypes.CDLL | None:
+def _recipe(arithmetic: Arithmetic) -> _Recipe:
+    return _Recipe(*arithmetic.fields)
+
+
+@cache
+def library() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL(str(kernels_folder() / "cpu.so"))
     except OSError:
@@ -36,7 +56,7 @@ def _library() -> ctypes.CDLL | None:
 
 def runnable_versions() -> list[str]:
     """The versions that were built and that this processor runs. None without the library."""
-    checks = {version: getattr(_library(), f"fp8_runs_{version}", None) for version in VERSIONS}
+    checks = {version: getattr(library(), f"fp8_runs_{version}", None) for version in VERSIONS}
     return [version for version, runs in checks.items() if runs and runs()]
 
 
@@ -45,10 +65,13 @@ class CpuBackend(Backend):
 
     def __init__(self, version: str) -> None:
         self.detail = version
-        self._quantize = getattr(_library(), f"fp8_quantize_{version}")
-        self._quantize.restype = None
+        self._quantize = getattr(library(), f"fp8_quantize_{version}")
+        self._dequantize = getattr(library(), f"fp8_dequantize_{version}")
+        self._quantize.restype = self._dequantize.restype = None
 
-    def quantize_into(self, kernel: Kernel, weights: Bits, codes: Bytes, scales: Scales) -> None:
+    def run(
+        self, kernel: Kernel, weights: Bits, codes: Bytes, scales: Bits, amax: float | None = None
+    ) -> None:
         job = _Job(
             weights.ctypes.data,
             codes.ctypes.data,
@@ -56,7 +79,16 @@ class CpuBackend(Backend):
             *weights.shape,
             *kernel.block,
             kernel.dtype,
-            kernel.recipe.rule,
-            kernel.recipe.floor,
+            _recipe(kernel.arithmetic),
+            None if amax is None else ctypes.pointer(ctypes.c_float(amax)),
         )
-        self._quantize(ctypes.byref(job))
+        (self._dequantize if kernel.inverse else self._quantize)(ctypes.byref(job))
+
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+
+def same_bytes(a: Bits, b: Bits) -> bool:
+    """Of two C-contiguous arrays. numpy would build a third, and is several times slower."""
+    return a.nbytes == b.nbytes and not _memcmp(a.ctypes.data, b.ctypes.data, a.nbytes)

@@ -8,12 +8,13 @@ import ctypes
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.quant.backend import Backend, Bits, Bytes, Kernel, Scales
+from fp8convert.quant.backend import Backend, Bits, Bytes, Kernel
 from fp8convert.quant.gpu import Gpu, call
 from fp8convert.quant.probe import self_check
 
@@ -32,8 +33,6 @@ class CudaBackend(Backend):
         self._held: list[tuple[str, Any]] = []  # the driver function that frees it, and a handle
         try:
             for kernel in kernels:
-                with gpu:
-                    gpu.load(kernel)
                 self_check(self, judge, kernel)
         except BaseException:
             self.close()
@@ -56,20 +55,29 @@ class CudaBackend(Backend):
             mine.size = 0
         if size > mine.size:
             # Freeing would stall every stream. With doubling, the outgrown ones stay small.
+            mine.address = int(self._hold("cuMemFree", call("cuMemAlloc", 2 * size)))
             mine.size = 2 * size
-            mine.address = int(self._hold("cuMemFree", call("cuMemAlloc", mine.size)))
         return mine.stream, mine.address
 
-    def quantize_into(self, kernel: Kernel, weights: Bits, codes: Bytes, scales: Scales) -> None:
-        codes_at = -(-weights.nbytes // 256) * 256
-        scales_at = codes_at + -(-codes.nbytes // 256) * 256
+    def run(
+        self, kernel: Kernel, weights: Bits, codes: Bytes, scales: Bits, amax: float | None = None
+    ) -> None:
+        given = np.array([] if amax is None else [amax], np.float32)
+        source, target = (codes, weights) if kernel.inverse else (weights, codes)
+        arrays = source, target, scales, given
+        *offsets, size = accumulate((-(-a.nbytes // 256) * 256 for a in arrays), initial=0)
+        inward = True, False, kernel.inverse, True
         with self._gpu:
-            stream, base = self._lane(scales_at + scales.nbytes)
-            pointers = base, base + codes_at, base + scales_at
-            call("cuMemcpyHtoDAsync", base, weights.ctypes.data, weights.nbytes, stream)
-            self._gpu.launch(kernel, pointers, weights.shape, stream)
-            call("cuMemcpyDtoHAsync", codes.ctypes.data, pointers[1], codes.nbytes, stream)
-            call("cuMemcpyDtoHAsync", scales.ctypes.data, pointers[2], scales.nbytes, stream)
+            stream, base = self._lane(size)
+            at = [base + offset for offset in offsets]
+            for array, address, goes_in in zip(arrays, at, inward, strict=True):
+                if goes_in and array.size:
+                    call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, stream)
+            launch = self._gpu.load(kernel)
+            launch(at[:1], at[1], at[2], weights.shape, stream, at[3] if given.size else 0)
+            for array, address, goes_in in zip(arrays, at, inward, strict=True):
+                if not goes_in:
+                    call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, stream)
             call("cuStreamSynchronize", stream)
 
     def close(self) -> None:

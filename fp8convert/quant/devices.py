@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from fp8convert.errors import Fp8ConvertError
@@ -13,6 +14,9 @@ from fp8convert.sizes import format_size
 # benchmarks/cuda_command.py it loses at 4 GB and wins narrowly at 16.
 GPU_WORTHWHILE_BYTES = 10_000_000_000
 
+NO_BINDINGS = (
+    "cuda-bindings is not installed. For an NVIDIA GPU, install fp8convert's `cuda` extra."
+)
 NO_CPU_KERNEL = (
     "The C++ kernel is not installed, so the CPU runs the torch reference: the same bytes, but "
     "slow. Install a C++ compiler, then install fp8convert again."
@@ -22,15 +26,21 @@ NO_CPU_KERNEL = (
 @dataclass(frozen=True)
 class Device:
     kind: str  # auto, cpu, cuda or reference
-    index: int = 0
+    indices: tuple[int, ...] = ()  # of GPUs; without any, the one for `local_rank`
+    local_rank: int = 0
+
+
+_ANY_GPU = Device("cuda")
 
 
 def parse_device(text: str) -> Device:
     if text in ("auto", "cpu", "reference"):
         return Device(text)
-    if found := re.fullmatch(r"cuda(?::(\d{1,4}))?", text):
-        return Device("cuda", int(found[1] or 0))
-    raise Fp8ConvertError(f"'{text}' is not a device. Give auto, cpu, cuda, cuda:N or reference.")
+    if re.fullmatch(r"cuda(:\d{1,4}(, ?(cuda:)?\d{1,4})*)?", text):
+        return Device("cuda", tuple(dict.fromkeys(map(int, re.findall(r"\d+", text)))))
+    raise Fp8ConvertError(
+        f"'{text}' is not a device. Give auto, cpu, cuda, cuda:N, cuda:N,M or reference."
+    )
 
 
 def open_reference() -> Backend:
@@ -46,32 +56,40 @@ def open_cpu() -> Backend:
     return CpuBackend(versions[0]) if versions else open_reference()
 
 
-def open_cuda(kernels: Collection[Kernel], index: int = 0) -> Backend:
+def open_cuda(kernels: Collection[Kernel], device: Device = _ANY_GPU) -> list[Backend]:
     try:
         from fp8convert.quant.cuda import CudaBackend
-        from fp8convert.quant.gpu import Gpu
+        from fp8convert.quant.gpu import Gpu, count_gpus
     except ImportError as error:
-        raise Fp8ConvertError(
-            "cuda-bindings is not installed. For an NVIDIA GPU, install fp8convert's `cuda` extra."
-        ) from error
-    return CudaBackend(Gpu(index), kernels, judge=open_cpu())
+        raise Fp8ConvertError(NO_BINDINGS) from error
+    with ExitStack() as opened:
+        backends: list[Backend] = [
+            opened.enter_context(closing(CudaBackend(Gpu(index), kernels, judge=open_cpu())))
+            for index in device.indices or [device.local_rank % count_gpus()]
+        ]
+        opened.pop_all()
+    return backends
 
 
-def open_backend(device: Device, kernels: Collection[Kernel], size: int) -> tuple[Backend, str]:
-    """A back end that is ready to run `kernels` on a source of `size` bytes, and why that one."""
+def open_backends(
+    device: Device, kernels: Collection[Kernel], size: int
+) -> tuple[list[Backend], str]:
+    """Back ends that are ready to run `kernels` on a source of `size` bytes, and why those."""
     if device.kind == "auto":
         if size < GPU_WORTHWHILE_BYTES:
             limit = format_size(GPU_WORTHWHILE_BYTES)
-            return open_cpu(), f"Below {limit}, a GPU would not repay its start-up."
+            return [open_cpu()], f"Below {limit}, a GPU would not repay its start-up."
         try:
-            return open_cuda(kernels), "The source is large enough to hide the GPU's start-up."
+            return open_cuda(
+                kernels, device
+            ), "The source is large enough to hide the GPU's start-up."
         except Fp8ConvertError as error:
-            return open_cpu(), f"No GPU is usable. {error}"
+            return [open_cpu()], f"No GPU is usable. {error}"
     reason = "Chosen with --device."
     if device.kind != "cuda":
-        return open_cpu() if device.kind == "cpu" else open_reference(), reason
+        return [open_cpu() if device.kind == "cpu" else open_reference()], reason
     try:
-        return open_cuda(kernels, device.index), reason
+        return open_cuda(kernels, device), reason
     except Fp8ConvertError as error:
         raise Fp8ConvertError(
             f"Cannot use --device cuda. {error} --device cpu writes the same bytes without a GPU."

@@ -1,4 +1,4 @@
-"""Compiles kernels/cuda/quantize.cu with NVRTC, which needs no toolkit, and caches the result."""
+"""Compiles kernels/cuda with NVRTC, which needs no toolkit, and caches the result."""
 
 import hashlib
 import os
@@ -11,10 +11,12 @@ import cuda.bindings
 
 from fp8convert.errors import Fp8ConvertError, explained
 from fp8convert.quant.backend import Kernel
+from fp8convert.quant.blocks import WHOLE
 from fp8convert.quant.installed import kernels_folder
 
 # Each float32 operation rounds once, as on the CPU.
 _EXACT = ("--fmad=false", "--prec-div=true", "--ftz=false")
+_HEADERS = ("fp8.h", "recipe.h", "runs.h")
 _RUN = 8  # weights that a thread loads at once
 
 
@@ -25,26 +27,46 @@ class Variant:
     kernel: Kernel
     arch: int  # 90 for sm_90
     hardware_cast: bool
+    inputs: int = 1  # the most matrices in one launch
+
+    @property
+    def source(self) -> str:
+        if self.kernel.inverse:
+            return "dequantize.cu"
+        return "quantize_rows.cu" if self.kernel.block.cols == WHOLE else "quantize_blocks.cu"
 
     @property
     def team(self) -> int:
         """Threads for one block. With 8 runs each in flight, they keep the memory bus busy."""
         block = self.kernel.block
+        if self.source != "quantize_blocks.cu":
+            return 256
         return block.cols // _RUN * max(block.rows // 8, 1)
 
     @property
     def threads(self) -> int:
-        return max(self.team, 128)
+        # Threads with few runs each come in larger thread blocks, which take time to start.
+        return max(self.team, 128 if self.kernel.block.rows >= 8 else 256)
+
+    def grid(self, rows: int, cols: int) -> int:
+        """Thread blocks for one matrix."""
+        if self.kernel.inverse:
+            return -(-rows * -(-cols // _RUN) // self.threads)
+        down, across = self.kernel.block.grid(rows, cols)
+        return -(-down * across * self.team // self.threads)
 
     @property
     def macros(self) -> list[str]:
+        fields = self.kernel.arithmetic.fields
+        recipe = (f"{f.hex()}f" if isinstance(f, float) else f"{f:d}" for f in fields)
         return [
             f"-DDTYPE={self.kernel.dtype.value}",
-            f"-DSCALE_RULE={self.kernel.recipe.rule.value}",
+            f"-DRECIPE={','.join(recipe)}",
             f"-DBLOCK_ROWS={self.kernel.block.rows}",
             f"-DBLOCK_COLS={self.kernel.block.cols}",
             f"-DTEAM={self.team}",
             f"-DTHREADS={self.threads}",
+            f"-DINPUTS={self.inputs}",
             f"-DHARDWARE_CAST={int(self.hardware_cast)}",
         ]
 
@@ -52,10 +74,11 @@ class Variant:
 def cubin(variant: Variant) -> bytes:
     """Machine code for the variant, from the cache if it is there and whole."""
     with explained("read the CUDA source; install fp8convert again"):
-        source = (kernels_folder() / "quantize.cu").read_bytes()
-        header = (kernels_folder() / "fp8.h").read_bytes()
+        source, *headers = (
+            (kernels_folder() / name).read_bytes() for name in (variant.source, *_HEADERS)
+        )
     options = [f"--gpu-architecture=sm_{variant.arch}", "--std=c++17", *_EXACT, *variant.macros]
-    key = hashlib.sha256(repr((source, header, options, cuda.bindings.__version__)).encode())
+    key = hashlib.sha256(repr((source, headers, options, cuda.bindings.__version__)).encode())
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     path = Path(cache, "fp8convert", f"{key.hexdigest()[:32]}.kernel")
 
@@ -65,18 +88,19 @@ def cubin(variant: Variant) -> bytes:
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
-    code = _compile(source, header, options)
+    code = _compile(source, headers, options)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(hashlib.sha256(code).digest() + code)
     return code
 
 
-def _compile(source: bytes, header: bytes, options: list[str]) -> bytes:
+def _compile(source: bytes, headers: list[bytes], options: list[str]) -> bytes:
     from cuda.bindings import nvrtc
 
+    names = [name.encode() for name in _HEADERS]
     try:
-        _, program = nvrtc.nvrtcCreateProgram(source, b"quantize.cu", 1, [header], [b"fp8.h"])
+        _, program = nvrtc.nvrtcCreateProgram(source, b"kernel.cu", len(names), headers, names)
     except RuntimeError as error:  # the bindings load the library at the first call
         raise Fp8ConvertError(
             "NVRTC, CUDA's run-time compiler, is missing. Install fp8convert's `cuda` extra."

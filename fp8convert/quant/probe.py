@@ -4,6 +4,7 @@ import numpy as np
 
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.quant.backend import Backend, Bits, Dtype, Kernel
+from fp8convert.quant.blocks import WHOLE
 
 
 class SelfCheckError(Fp8ConvertError):
@@ -25,15 +26,29 @@ def probe(dtype: Dtype, rows: int, cols: int) -> Bits:
 
 def self_check(backend: Backend, judge: Backend, kernel: Kernel) -> None:
     """Refuse a back end that differs from `judge`. Kernels take another path at an odd width."""
-    rows, cols = kernel.block.rows + 3, kernel.block.cols * 8
-    for weights in probe(kernel.dtype, rows, cols), probe(kernel.dtype, rows, cols + 5):
-        codes, scales = backend.quantize(kernel, weights)
-        right_codes, right_scales = judge.quantize(kernel, weights)
-        for what, got, wanted in ("scale", scales, right_scales), ("code", codes, right_codes):
-            if len(wrong := np.argwhere(got != wanted)):
+    block = kernel.block
+    rows, cols = (64, 512) if block.cols == WHOLE else (block.rows + 3, block.cols * 8)
+    for width in cols, cols + 5:
+        ours, right = (_results(one, kernel, rows, width) for one in (backend, judge))
+        for what, got in ours.items():
+            if len(wrong := np.argwhere(got != right[what])):
                 at = tuple(wrong[0].tolist())
+                task = "dequantizing" if kernel.inverse else kernel.arithmetic.formula
                 raise SelfCheckError(
                     f"The {backend.name} back end ({backend.detail}) failed its self-check: {what} "
-                    f"{list(at)} is {got[at]}, not {wanted[at]}, for {kernel.dtype.name} in "
-                    f"{kernel.block} blocks with recipe {kernel.recipe.name}. Please report this."
+                    f"{list(at)} is {got[at]:#x}, not {right[what][at]:#x}, for {task} with "
+                    f"{kernel.dtype.name} in {block} blocks. Please report this."
                 )
+
+
+def _results(backend: Backend, kernel: Kernel, rows: int, cols: int) -> dict[str, Bits]:
+    if kernel.inverse:
+        codes = np.resize(np.r_[0:0x7F, 0x80:0xFF].astype(np.uint8), (rows, cols))
+        floats = probe(Dtype.F32, *kernel.block.grid(rows, cols)) & 0x7FFFFFFF
+        stored = floats >> kernel.arithmetic.scale_dtype.shift
+        return {"weight": backend.dequantize(kernel, codes, stored.astype(kernel.scale_bits))}
+    # Whole rows get the probe's transpose, or they would all have the same scale.
+    whole = kernel.block.cols == WHOLE
+    weights = probe(kernel.dtype, cols, rows).T if whole else probe(kernel.dtype, rows, cols)
+    codes, scales = backend.quantize(kernel, weights)
+    return {"scale": scales, "code": codes}

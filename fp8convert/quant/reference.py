@@ -2,37 +2,126 @@
 
 import torch
 
-from fp8convert.quant.backend import Backend, Bits, Bytes, Dtype, Kernel, Scales
-from fp8convert.quant.recipes import E4M3_MAX, Block, Recipe, ScaleRule
+from fp8convert.quant.arithmetic import (
+    E4M3_MAX,
+    Arithmetic,
+    CodeRule,
+    Rounding,
+    ScaleDtype,
+    ScaleRule,
+)
+from fp8convert.quant.backend import Backend, Bits, Bytes, Dtype, Kernel
+from fp8convert.quant.blocks import WHOLE, Block
 
 TORCH_DTYPES = {Dtype.BF16: torch.bfloat16, Dtype.F16: torch.float16, Dtype.F32: torch.float32}
+TORCH_SCALE_DTYPES = {
+    ScaleDtype.FP32: torch.float32,
+    ScaleDtype.BF16: torch.bfloat16,
+    ScaleDtype.E8M0: torch.float8_e8m0fnu,
+}
+SAFETENSORS_DTYPES = {dtype.name: theirs for dtype, theirs in TORCH_DTYPES.items()} | {
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+}
 
 
 def quantize(
-    weight: torch.Tensor, block: Block, recipe: Recipe
+    weight: torch.Tensor, block: Block, recipe: Arithmetic, amax: float | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """e4m3fn codes and float32 scales, such that weight is close to code * scale."""
-    rows, cols = weight.shape
-    padded = torch.nn.functional.pad(weight.float(), (0, -cols % block.cols, 0, -rows % block.rows))
-    blocks = padded.reshape(-1, block.rows, padded.shape[1] // block.cols, block.cols)
-    amax = blocks.abs().amax(dim=(1, 3), keepdim=True).clamp(min=recipe.floor)
-    # Tensor by tensor, because on CUDA torch turns `/ 448.0` into `* (1 / 448.0)`.
-    scales = amax / torch.full_like(amax, E4M3_MAX)
-    if recipe.rule is ScaleRule.POWER_OF_TWO:
-        # Any set mantissa bit carries into the exponent. A float log2 would round.
-        scales = ((scales.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
-    scales = scales.where(amax.isfinite(), torch.nan)
+    w = _in_blocks(weight.float(), block)
+    largest = w.abs().amax(dim=(1, 3), keepdim=True)
+    if amax is not None:
+        largest = torch.full_like(largest, amax)
+    a = largest.clamp(min=recipe.floor)
+    # Tensor by tensor: torch turns `448.0 / a`, and on CUDA `a / 448.0`, into products.
+    one, top = torch.ones_like(a), torch.full_like(a, E4M3_MAX)
+    multiplier = one / a * top if recipe.scale_rule is ScaleRule.INVERSE_PRODUCT else top / a
+
+    match recipe.scale_rule:
+        case ScaleRule.POWER_OF_TWO:
+            formed = _half_of_binade(a / (top / 2), carry=0x007FFFFF)
+        case ScaleRule.MX_FLOOR:
+            formed = _half_of_binade(a / 128, carry=0)
+        case ScaleRule.MX_ROUNDED:
+            formed = _half_of_binade(a / 128, carry=0x00200000)
+        case ScaleRule.QUOTIENT:
+            formed = a / top
+        case ScaleRule.PRODUCT:
+            formed = a * (one / top)
+        case ScaleRule.INVERSE | ScaleRule.INVERSE_PRODUCT:
+            formed = one / multiplier
+    scales = formed if recipe.rounding is Rounding.NEVER else formed.bfloat16().float()
+    s = scales if recipe.rounding is Rounding.FIRST else formed
+    if recipe.subnormal_divisor:
+        s = s.where(s >= 2.0**-126, recipe.subnormal_divisor)
+
+    match recipe.code_rule:
+        case CodeRule.DIVIDE:
+            scaled = w / s
+        case CodeRule.DIVIDE_TO_BF16:
+            scaled = (w / s).bfloat16().float()
+        case CodeRule.PRESCALE:
+            scaled = w * top / a
+        case CodeRule.RECIPROCAL:
+            scaled = w * (one / s)
+        case CodeRule.MULTIPLIER:
+            scaled = w * multiplier
+    if recipe.zero_scale:
+        empty = (largest == 0) | (scales == 0)
+        scaled, scales = scaled.where(~empty, w * 0), scales.where(~empty, recipe.zero_scale)
+
     # Clamp first: versions of torch disagree on the cast above 464.
-    codes = (blocks / scales).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
-    return codes.reshape(padded.shape)[:rows, :cols], scales[:, 0, :, 0]
+    codes = scaled.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+    scales = scales.where(largest.isfinite(), torch.nan)
+    return _as_matrix(codes, weight.shape), scales[:, 0, :, 0]
+
+
+def dequantize(
+    codes: torch.Tensor, scales: torch.Tensor, block: Block, dtype: torch.dtype
+) -> torch.Tensor:
+    values = _in_blocks(codes.float(), block) * scales.float()[:, None, :, None]
+    return _as_matrix(values.to(dtype), codes.shape)
+
+
+def _half_of_binade(twice: torch.Tensor, carry: int) -> torch.Tensor:
+    """`carry` lets the mantissa carry into the exponent, where a float log2 would round.
+
+    Twice the scale is a normal number, even for the least scale, 2^-127.
+    """
+    return ((twice.view(torch.int32) + carry) & 0x7F800000).view(torch.float32) / 2
+
+
+def _in_blocks(matrix: torch.Tensor, block: Block) -> torch.Tensor:
+    """[blocks down, rows of a block, blocks across, columns of a block], padded with zeros."""
+    rows, cols = matrix.shape
+    height = rows if block.rows == WHOLE else block.rows
+    width = cols if block.cols == WHOLE else block.cols
+    padded = torch.nn.functional.pad(matrix, (0, -cols % width, 0, -rows % height))
+    return padded.reshape(-1, height, padded.shape[1] // width, width)
+
+
+def _as_matrix(blocks: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    return blocks.flatten(2).flatten(0, 1)[: shape[0], : shape[1]]
 
 
 class ReferenceBackend(Backend):
     name = "reference"
     detail = f"torch {torch.__version__}"
 
-    def quantize_into(self, kernel: Kernel, weights: Bits, codes: Bytes, scales: Scales) -> None:
+    def run(
+        self, kernel: Kernel, weights: Bits, codes: Bytes, scales: Bits, amax: float | None = None
+    ) -> None:
         weight = torch.from_numpy(weights).view(TORCH_DTYPES[kernel.dtype])
-        fp8, scale = quantize(weight, kernel.block, kernel.recipe)
-        codes[:] = fp8.view(torch.uint8).numpy()
-        scales[:] = scale.numpy()
+        fp8 = torch.from_numpy(codes).view(torch.float8_e4m3fn)
+        scale = torch.from_numpy(scales).view(TORCH_SCALE_DTYPES[kernel.arithmetic.scale_dtype])
+        if kernel.inverse:
+            weight.copy_(dequantize(fp8, scale, kernel.block, weight.dtype))
+        else:
+            results = quantize(weight, kernel.block, kernel.arithmetic, amax)
+            fp8.copy_(results[0])
+            scale.copy_(results[1])

@@ -2,25 +2,24 @@
 
 import math
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.planning.plan import Job, Quantize
-from fp8convert.run.strips import buffer_needed
 from fp8convert.sizes import MIB, parse_size
 
 DEFAULT_MEMORY = 128 * MIB
 LEAST_MEMORY = 1_000_000  # holds the largest block, of fp32, with its codes
 # A row of blocks that needs more is cut across, which costs one read for each row of weights.
 _LARGEST_BUFFER = 32 * MIB
+_REMOTE_THREADS = 8  # they wait for the network more than for a core
+_LONGEST_REQUEST = 512 * MIB
 
 
 @dataclass(frozen=True)
 class Limits:
-    threads: int
+    threads: int | None  # None lets the cores and the source decide
     memory: int  # for all threads' buffers together
 
 
@@ -29,6 +28,7 @@ class Budget:
     threads: int
     buffer_bytes: int  # for each thread
     strip_bytes: int  # what a strip takes of it, unless one row of blocks needs more
+    stretch_bytes: int  # the strips that a thread takes at once read this much
 
 
 def parse_limits(threads: int | None, max_memory: int | str | None) -> Limits:
@@ -37,7 +37,7 @@ def parse_limits(threads: int | None, max_memory: int | str | None) -> Limits:
     memory = DEFAULT_MEMORY if max_memory is None else parse_size(max_memory)
     if memory < LEAST_MEMORY:
         raise Fp8ConvertError(f"--max-memory is {memory:,} bytes. Give 1MB or more, as in 256MiB.")
-    return Limits(threads or usable_cores(), memory)
+    return Limits(threads, memory)
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -50,16 +50,18 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return cores
 
 
-def make_budget(jobs: Iterable[Job], limits: Limits, preferred_strip: int) -> Budget:
-    """Where memory is short, whole rows for fewer threads are faster than pieces for all."""
-    widest = max(
-        (
-            buffer_needed(job.kernel, job.kernel.block.rows, job.tensor.shape[1])
-            for job in jobs
-            if isinstance(job, Quantize)
-        ),
-        default=0,
+def make_budget(
+    wanted: int, limits: Limits, preferred_strip: int, remote_bytes: int = 0, devices: int = 1
+) -> Budget:
+    """`wanted` is the buffer with which no job is cut across its rows. Where memory is short, whole
+    rows for fewer threads are faster than pieces for all.
+    """
+    threads = limits.threads or max(
+        usable_cores(), 2 * devices * (devices > 1), _REMOTE_THREADS * bool(remote_bytes)
     )
-    strip = min(preferred_strip, max(limits.memory // limits.threads, LEAST_MEMORY))
-    buffer = min(max(strip, widest), _LARGEST_BUFFER, limits.memory)
-    return Budget(min(limits.threads, limits.memory // buffer), buffer, strip)
+    strip = min(preferred_strip, max(limits.memory // threads, LEAST_MEMORY))
+    buffer = min(max(strip, wanted), _LARGEST_BUFFER, limits.memory)
+    threads = min(threads, limits.memory // buffer)
+    # Long requests, but several for each thread, so that all end at about the same time.
+    stretch = min(max(remote_bytes // (2 * threads), 2 * strip), _LONGEST_REQUEST)
+    return Budget(threads, buffer, strip, stretch)

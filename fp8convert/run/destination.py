@@ -4,67 +4,96 @@ Everything is written into a hidden folder inside it, and moves up only when all
 Until then no loader finds a model there, and an output that is being replaced stays as it was.
 """
 
-import fcntl
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice, takewhile
 from pathlib import Path
 
-from fp8convert.checkpoint.documents import CONFIG, MANIFEST, Document, render_document
-from fp8convert.checkpoint.files import Files
+from fp8convert.checkpoint.documents import CARD, CONFIG, MANIFEST, Document, render_document
+from fp8convert.checkpoint.joined import JoinedFiles
 from fp8convert.checkpoint.side_files import is_weights
-from fp8convert.checkpoint.writer import Comparer, Sink, Writer, sync_folder
-from fp8convert.errors import Fp8ConvertError, explained
+from fp8convert.checkpoint.writer import Writer, sync_folder
+from fp8convert.errors import BadSource, Fp8ConvertError, explained
 from fp8convert.messages import some
-from fp8convert.planning.plan import OutputFile, Plan
-from fp8convert.run.record import build_record, differences, files_written, read_record
+from fp8convert.planning.jobs import OutputFile
+from fp8convert.planning.plan import Plan
+from fp8convert.run.locks import TURN, my_turn, occupied
+from fp8convert.run.ranks import Rank
+from fp8convert.run.record import (
+    build_record,
+    differences,
+    files_written,
+    is_version_1_config,
+    read_record,
+)
+from fp8convert.run.targets import Finished, Staging
 from fp8convert.sizes import format_size
 
 STAGING = ".fp8convert-unfinished"
 RECORD = ".record.json"  # in STAGING; no output is hidden
-_HARMLESS = (STAGING, "lost+found", ".DS_Store")
+_HARMLESS = (STAGING, TURN, "lost+found", ".DS_Store")
 
 
 @contextmanager
-def claim(path: Path, plan: Plan, files: Files, *, overwrite: bool) -> Iterator["Destination"]:
-    """Hold the folder for this run. It is committed if the body succeeds, and tidied if not."""
+def claim(
+    path: Path, plan: Plan, files: JoinedFiles, *, overwrite: bool, shared: bool
+) -> Iterator["Destination"]:
+    """Hold the folder for this run, alone or `shared` with other ranks."""
     with explained(f"write to {path}"), ExitStack() as stack:
-        _refuse_overlap(path, files)
+        for source in files.members:
+            if source.path:
+                _refuse_overlap(path, source.path)
         if os.path.lexists(path) and not path.is_dir():
             raise Fp8ConvertError(f"{path} exists and is not a folder. Give a new or empty folder.")
         missing = list(takewhile(lambda folder: not folder.exists(), (path, *path.parents)))
         path.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(_locked(path))
-        stack.callback(_remove_if_empty, missing)
-        destination = Destination(path, plan, files, overwrite)
+        stack.enter_context(occupied(path, shared))
+        stack.callback(_remove_if_empty, [] if shared else missing)
+        destination = None
         try:
-            destination.begin()
+            with my_turn(path, needed=shared):
+                destination = Destination(path, plan, files, overwrite, shared)
+                destination.begin()
             yield destination
-        except BaseException:
-            destination.discard()
+        except BaseException as error:
+            if destination and not shared:
+                destination.give_up(for_good=isinstance(error, BadSource))
             raise
-        destination.commit()
         for folder in missing:
             sync_folder(folder.parent)
 
 
 class Destination:
-    def __init__(self, path: Path, plan: Plan, files: Files, overwrite: bool) -> None:
+    def __init__(
+        self, path: Path, plan: Plan, files: JoinedFiles, overwrite: bool, shared: bool
+    ) -> None:
         """Looks at the folder, and refuses it or changes nothing."""
-        self._path, self._staging, self._plan = path, path / STAGING, plan
-        manifest, record = read_record(path / MANIFEST), read_record(self._staging / RECORD)
+        self._path, self._plan, self._files, self._shared = path, plan, files, shared
+        self._hidden, self._record = path / STAGING, build_record(plan, files)
+        self._staging = Staging.of(self._hidden.absolute(), self._record)
+        manifest, record = read_record(path / MANIFEST), read_record(self._hidden / RECORD)
         self._finished = bool(manifest) and ((path / CONFIG).exists() or not record)
         # A finished output is compared, never trusted: a model retrained in place looks the same.
         self.comparing = self._finished and not overwrite
         self._earlier = self._earlier_files(
             files_written(manifest) | files_written(record), overwrite
         )
-        self._record = build_record(plan, files)
         earlier_run = manifest if self._finished else record
         if earlier_run and not overwrite and (found := differences(earlier_run, self._record)):
             raise self._taken(some(found))
+        self.committed = False
+        self._resuming = bool(record) and self._staging.folder.is_dir()
+
+        self.target: Staging | Finished = self._staging
+        # The manifest was compared above, and the card is the user's to edit.
+        self._exempt = {MANIFEST, CARD}
+        if self.comparing and manifest:
+            text = str(self._taken("\0 is missing or differs from what the source gives now"))
+            self.target = Finished(path.absolute(), text)
+            if is_version_1_config(path / CONFIG, manifest, plan):
+                self._exempt.add(CONFIG)
 
     def _earlier_files(self, written: set[str], overwrite: bool) -> list[str]:
         """What a conversion wrote here. Only names that were found are ever removed."""
@@ -97,46 +126,79 @@ class Destination:
             return
         if not self._finished:
             self._remove(self._earlier)
-        self.discard()
-        needed, free = self._plan.output_bytes, shutil.disk_usage(self._path).free
-        if needed > free:
+        if not self._resuming:
+            self._discard()
+        elif self._shared:
+            return  # another rank has looked at the disk
+        self._staging.remove_partial(self._plan.files)
+        needed = sum(file.size for file in self.pending(self._plan.files))
+        if needed > (free := shutil.disk_usage(self._path).free):
             beside = ", beside the one that it replaces" if self._finished else ""
             raise Fp8ConvertError(
                 f"The output needs {format_size(needed)}{beside}, and {self._path} has "
                 f"{format_size(free)} free. Free some space, or choose another disk."
             )
         self._write_record(self._record)
+        self._staging.folder.mkdir(exist_ok=True)
+
+    def join(self, rank: Rank, files: Sequence[OutputFile]) -> list[OutputFile]:
+        """Take on a rank's files. Returns those that are pending."""
+        if self._shared and not self.comparing:
+            rank.check_in(self._staging.folder)
+            self._staging.remove_partial(files)
+        return self.pending(files)
+
+    def pending(self, files: Sequence[OutputFile]) -> list[OutputFile]:
+        """Those that are still to be written, or compared."""
+        if self.comparing:
+            return [file for file in files if file.name not in self._exempt]
+        return [file for file in files if not self._staging.has(file)]
 
     def _write_record(self, record: Document) -> None:
         text = render_document(record)
-        with closing(Writer(self._staging / RECORD, len(text))) as writer:
+        with closing(Writer(self._hidden / RECORD, len(text))) as writer:
             writer.write(memoryview(text), 0)
             writer.finish()
 
-    def open(self, file: OutputFile) -> Sink:
-        if self.comparing:
-            differs = self._taken(
-                f"{file.name} is missing or differs from what the source gives now"
-            )
-            return Comparer(self._path / file.name, file.size, differs)
-        return Writer(self._staging / file.name, file.size)
+    def give_up(self, *, for_good: bool) -> None:
+        """Finished shards stay, for the same command to go on from."""
+        shards = (file for file in self._plan.files if is_weights(file.name) and file.jobs)
+        # During a commit, the record alone knows which files above are ours.
+        committing = files_written(read_record(self._hidden / RECORD))
+        if not (self.comparing or committing) and (
+            for_good or not any(map(self._staging.has, shards))
+        ):
+            self._discard()
 
-    def discard(self) -> None:
-        shutil.rmtree(self._staging, ignore_errors=True)
+    def _discard(self) -> None:
+        shutil.rmtree(self._hidden, ignore_errors=True)
 
-    def commit(self) -> None:
+    def commit(self) -> bool:
+        """False if files are missing, which other ranks have yet to write."""
+        self._files.check_unchanged(self._plan.source_files)
+        with my_turn(self._path, needed=self._shared):
+            if self._shared and not self.comparing and not self._staging.folder.exists():
+                manifest = read_record(self._path / MANIFEST)  # another rank has committed?
+                return manifest == self._plan.manifest and not self._hidden.exists()
+            if not self.comparing:
+                if self.pending(self._plan.files):
+                    return False
+                self._replace_model()
+                self.committed = True
+            self._discard()
+        return True
+
+    def _replace_model(self) -> None:
         """The old config goes first and the new one comes last. Each step is durable in turn."""
-        if not self.comparing:
-            names = [file.name for file in self._plan.files]
-            # Only from here on can a file with one of these names be ours.
-            self._write_record({**self._record, "files": sorted({*names, *self._earlier})})
-            sync_folder(self._staging)
-            self._remove([CONFIG])
-            sync_folder(self._path)
-            self._remove(self._earlier)
-            self._move_up(names[:-1])
-            self._move_up(names[-1:])
-        self.discard()
+        names = [file.name for file in self._plan.files]
+        # Only from here on can a file with one of these names be ours.
+        self._write_record({**self._record, "files": sorted({*names, *self._earlier})})
+        sync_folder(self._hidden)
+        self._remove([CONFIG])
+        sync_folder(self._path)
+        self._remove(self._earlier)
+        self._move_up(names[:-1])
+        self._move_up(names[-1:])
 
     def _remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -146,16 +208,18 @@ class Destination:
     def _move_up(self, names: list[str]) -> None:
         for name in names:
             (self._path / name).parent.mkdir(parents=True, exist_ok=True)
-            (self._staging / name).replace(self._path / name)
+            (self._staging.folder / name).replace(self._path / name)
         for folder in {folder for name in names for folder in Path(name).parents}:
             sync_folder(self._path / folder)
 
 
-def _refuse_overlap(path: Path, files: Files) -> None:
-    if files.path is None:
-        return
+def is_unfinished(path: Path | None) -> bool:
+    return path is not None and (path / STAGING).is_dir() and not (path / CONFIG).exists()
+
+
+def _refuse_overlap(path: Path, read: Path) -> None:
     # A single file may be a link into a cache: its own place counts, as does its target's.
-    sources = {files.path.resolve(), files.path.parent.resolve() / files.path.name}
+    sources = {read.resolve(), read.parent.resolve() / read.name}
     target = Path(os.path.realpath(path))
     for source in sources:
         if target.is_relative_to(source) or source.is_relative_to(target):
@@ -164,24 +228,6 @@ def _refuse_overlap(path: Path, files: Files) -> None:
                 f"{path} {'is' if source == target else relation} the source, which is never "
                 "written to. Give a new folder outside it."
             )
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The lock ends with the process, so a killed run never blocks the next."""
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Fp8ConvertError(
-                f"Another conversion is writing to {folder}. Wait for it, or give another folder."
-            ) from None
-        except OSError:
-            pass  # some shared file systems have no locks
-        yield
-    finally:
-        os.close(fd)
 
 
 def _contents(folder: Path, prefix: str = "") -> Iterator[str]:

@@ -1,109 +1,127 @@
-"""Runs a plan's strips on a pool of threads.
+"""Runs strips on a pool of threads, for every command.
 
 While one thread reads, another computes and a third writes; all three release the GIL. The calling
-thread opens files ahead of the pool and finishes them behind it, so no worker waits for a sync.
+thread opens outputs ahead of the pool and finishes them behind it, so no worker waits for a sync.
 """
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import cycle
 
 from fp8convert.checkpoint.files import Files
-from fp8convert.checkpoint.reader import Reader
+from fp8convert.checkpoint.reader import Span
 from fp8convert.checkpoint.writer import Sink
-from fp8convert.planning.plan import OutputFile, Quantize
 from fp8convert.quant.backend import Backend
 from fp8convert.run.budget import Budget
-from fp8convert.run.strips import Strip, cut
-from fp8convert.run.worker import Worker
+from fp8convert.run.workspace import Strip, Workspace
 
-_OPEN_FILES = 8
+_OPEN_TASKS = 8
+_OPEN_FILES = 2  # a stretch ends once it reads more
 
 
 @dataclass(frozen=True)
-class _Started:
-    sink: Sink
-    reader: Reader | None
-    tasks: list[Future[None]]
-    handles: ExitStack
+class Task:
+    """The strips of one output file, or strips that only read."""
+
+    strips: Iterator[Strip]
+    open_sink: Callable[[], Sink] | None = None
+    sources: Sequence[str] = ()  # must be unchanged when the strips are done
 
 
 class Executor:
-    def __init__(self, backend: Backend, budget: Budget, advance: Callable[[int], object]) -> None:
-        """`advance` is told the source bytes of each finished strip, by one thread at a time."""
-        self._backend, self._budget, self._advance = backend, budget, advance
+    def __init__(
+        self,
+        files: Files,
+        backends: Sequence[Backend],
+        budget: Budget,
+        advance: Callable[[int], object],
+    ) -> None:
+        """`advance` is told the size of each finished strip, by one thread at a time."""
+        self._files, self.budget, self._advance = files, budget, advance
+        self._backends = cycle(backends)  # each new thread takes the next
         self._lock = threading.Lock()
         self._thread = threading.local()
-        self._workers: list[Worker] = []
+        self._stop = threading.Event()
         self._failures: list[BaseException] = []
 
-    def run(
-        self, outputs: Sequence[OutputFile], files: Files, open_sink: Callable[[OutputFile], Sink]
-    ) -> list[str]:
-        """Returns the names of the weights that had nothing above the recipe's floor."""
-        started: deque[_Started] = deque()
+    def run(self, tasks: Iterable[Task]) -> None:
+        started: deque[tuple[Task, Sink | None, list[Future[None]], ExitStack]] = deque()
+        threads = self.budget.threads
         # Left in reverse: the pool's threads end before any file closes under them.
-        with ExitStack() as all_handles, ThreadPoolExecutor(self._budget.threads) as pool:
+        with ExitStack() as all_handles, ThreadPoolExecutor(threads) as pool:
             try:
-                for output in outputs:
+                for task in tasks:
                     handles = all_handles.enter_context(ExitStack())
-                    sink = handles.enter_context(closing(open_sink(output)))
-                    sink.write(memoryview(output.head), 0)
-                    reader, tasks = None, []
-                    if output.source:
-                        reader = handles.enter_context(closing(files.open(output.source)))
-                        strips = self._strips(output)
-                        count = self._budget.threads
-                        tasks = [
-                            pool.submit(self._drain, strips, reader, sink) for _ in range(count)
-                        ]
-                    started.append(_Started(sink, reader, tasks, handles))
-                    if len(started) == _OPEN_FILES:
-                        self._finish(started.popleft())
+                    sink = (
+                        handles.enter_context(closing(task.open_sink())) if task.open_sink else None
+                    )
+                    futures = [pool.submit(self._drain, task.strips, sink) for _ in range(threads)]
+                    started.append((task, sink, futures, handles))
+                    if len(started) == _OPEN_TASKS:
+                        self._finish(*started.popleft())
                 while started:
-                    self._finish(started.popleft())
-            except BaseException as error:
-                self._failures.append(error)
-                raise
-        alive = set().union(*(worker.alive for worker in self._workers))
-        weights = (j.tensor for output in outputs for j in output.jobs if isinstance(j, Quantize))
-        return [weight.name for weight in weights if weight.size and weight.name not in alive]
+                    self._finish(*started.popleft())
+            finally:
+                self._stop.set()
 
-    def _strips(self, output: OutputFile) -> Iterator[Strip]:
-        for job in output.jobs:
-            yield from cut(job, self._budget.strip_bytes, self._budget.buffer_bytes)
-
-    def _drain(self, strips: Iterator[Strip], reader: Reader, sink: Sink) -> None:
-        """Take strips until the file has no more, or anything has failed."""
-        try:
-            done = 0
-            while not self._failures:
-                with self._lock:
-                    self._advance(done)
-                    strip = next(strips, None)
-                if strip is None:
-                    return
-                self._worker().run(strip, reader, sink)
-                done = strip.size
-        except BaseException as error:
-            self._failures.append(error)
-
-    def _worker(self) -> Worker:
-        if not hasattr(self._thread, "worker"):
-            self._thread.worker = Worker(self._backend, self._budget.buffer_bytes)
-            self._workers.append(self._thread.worker)
-        worker: Worker = self._thread.worker
-        return worker
-
-    def _finish(self, file: _Started) -> None:
-        for task in file.tasks:
-            task.result()
+    def _finish(
+        self, task: Task, sink: Sink | None, futures: list[Future[None]], handles: ExitStack
+    ) -> None:
+        for future in futures:
+            future.result()
         if self._failures:
             raise self._failures[0]
-        with file.handles:
-            if file.reader:
-                file.reader.check_unchanged()
-            file.sink.finish()
+        with handles:
+            self._files.check_unchanged(task.sources)
+            if sink:
+                sink.finish()
+
+    def _drain(self, strips: Iterator[Strip], sink: Sink | None) -> None:
+        """Take stretches until the task has no more, or the run stops."""
+        try:
+            while not self._stop.is_set():
+                with self._lock:
+                    stretch, spans = self._next_stretch(strips)
+                if not stretch:
+                    return
+                self._run(stretch, spans, sink)
+        except BaseException as error:
+            self._failures.append(error)
+            self._stop.set()
+
+    def _next_stretch(self, strips: Iterator[Strip]) -> tuple[list[Strip], dict[str, list[Span]]]:
+        """Consecutive strips for one thread, so that a remote file serves them in one request."""
+        stretch, spans, size = [], defaultdict[str, list[Span]](list), 0
+        for strip in strips:
+            stretch.append(strip)
+            for matrix in strip.reads:
+                spans[matrix.file].append(matrix.span)
+                size += matrix.size
+            if size >= self.budget.stretch_bytes or len(spans) > _OPEN_FILES:
+                break
+        return stretch, spans
+
+    def _run(self, stretch: list[Strip], spans: dict[str, list[Span]], sink: Sink | None) -> None:
+        if not hasattr(self._thread, "work"):
+            self._thread.work = Workspace(
+                next(self._backends), self.budget.buffer_bytes, self._stop
+            )
+        work: Workspace = self._thread.work
+        if sink:
+            work.sink = sink
+        with ExitStack() as readers:
+            work.readers = {
+                name: readers.enter_context(closing(self._files.open(name, reads, self._stop)))
+                for name, reads in spans.items()
+            }
+            for strip in stretch:
+                if self._stop.is_set():
+                    return
+                work.clear()
+                strip.run(work)
+                with self._lock:
+                    self._advance(strip.size)

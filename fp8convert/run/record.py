@@ -9,7 +9,10 @@ from pathlib import Path
 from fp8convert.checkpoint.documents import Document, parse_document
 from fp8convert.checkpoint.files import Files
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.planning.manifest import FORMAT_VERSION
+from fp8convert.formats import fp8
+from fp8convert.formats.config import quantization_config
+from fp8convert.formats.declared import names_in
+from fp8convert.planning.manifest import FORMAT_VERSION, VERSION_1_CHOICES
 from fp8convert.planning.plan import Plan
 
 
@@ -31,6 +34,8 @@ def read_record(path: Path) -> Document | None:
             raise Fp8ConvertError(
                 f"{path} is in format {version}, from a newer fp8convert. Upgrade fp8convert."
             )
+        case {"format_version": 1, "source": dict(), "choices": dict(choices), "files": list()}:
+            return record | {"choices": VERSION_1_CHOICES | choices}
         case {"format_version": int(), "source": dict(), "choices": dict(), "files": list()}:
             return record
     return None
@@ -43,12 +48,27 @@ def files_written(record: Document | None) -> set[str]:
 def differences(earlier: Document, now: Document) -> list[str]:
     """How this run's source and choices differ from an earlier run's, in words."""
     found = [
-        f"{label.format(key)} was {earlier[part].get(key)}, and is now {value}"
-        for part, label in (("choices", "--{}"), ("source", "the source's {}"))
-        for key, value in now[part].items()
-        if earlier[part].get(key) != value
+        f"{label}{key.replace('_', '-')} was {earlier[part].get(key)}, and is now "
+        f"{now[part].get(key)}"
+        for part, label in (("choices", "--"), ("source", "the source's "))
+        for key in now[part] | earlier[part]
+        if earlier[part].get(key) != now[part].get(key)
     ]
     if not found and isinstance(stamps := earlier.get("source_files"), dict):
         names = sorted(stamps.keys() | now["source_files"].keys())
         found = [f"{n} has changed" for n in names if stamps.get(n) != now["source_files"].get(n)]
     return found
+
+
+def is_version_1_config(path: Path, manifest: Document, plan: Plan) -> bool:
+    """Whether it is the plan's config as version 1 wrote it: with fewer names in its skip list."""
+    if manifest["format_version"] != 1 or not path.is_file():
+        return False
+    lists = []
+    configs = [
+        parse_document(data, str(path)) for data in (path.read_bytes(), plan.files[-1].known[0][1])
+    ]
+    for config in configs:
+        quantization = quantization_config(config) or {}
+        lists.append(set(names_in(quantization.pop(fp8.SKIP_KEYS[0], None)) or ()))
+    return repr(configs[0]) == repr(configs[1]) and lists[0] <= lists[1]

@@ -2,6 +2,8 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 32
+#include "dequantize.h"
+#include "measure.h"
 #include "quantize.h"
 
 namespace {
@@ -27,6 +29,19 @@ I8 low_bytes(U32 a, U32 b, U32 c, U32 d) {
   return I8(_mm256_permutevar8x32_epi32(packed, order));
 }
 
+I16 weave(U32 low, U32 high) {
+  return I16(_mm256_blend_epi16(__m256i(low), __m256i(high), 0b1010'1010));
+}
+
+template <int choice>
+U32 choose_words(U32 a, U32 b) {
+  const __m256 in_lanes = _mm256_shuffle_ps(__m256(a), __m256(b), choice);
+  return U32(_mm256_permute4x64_epi64(__m256i(in_lanes), 0b11'01'10'00));
+}
+
+U32 even_words(U32 a, U32 b) { return choose_words<0b10'00'10'00>(a, b); }
+U32 odd_words(U32 a, U32 b) { return choose_words<0b11'01'11'01>(a, b); }
+
 bool any_below(I8 bytes, int8_t bound) { return _mm256_movemask_epi8(__m256i(bytes < bound)); }
 
 void store_past_cache(uint8_t* aligned, I8 bytes) {
@@ -38,4 +53,11 @@ void store_past_cache(uint8_t* aligned, I8 bytes) {
 FP8_EXPORT void fp8_quantize_avx2(const Job* job) {
   quantize(*job);
   _mm_sfence();  // orders the stores past the cache before whatever follows
+}
+
+FP8_EXPORT void fp8_dequantize_avx2(const Job* job) { dequantize(*job); }
+
+FP8_EXPORT void fp8_measure_avx2(const Side* a, const Side* b, int64_t rows, int64_t cols,
+                                 Measures* measures) {
+  measure(*a, *b, rows, cols, *measures);
 }

@@ -2,6 +2,8 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64
+#include "dequantize.h"
+#include "measure.h"
 #include "quantize.h"
 
 namespace {
@@ -28,6 +30,18 @@ I8 low_bytes(U32 a, U32 b, U32 c, U32 d) {
   return I8(_mm512_permutexvar_epi32(order, packed));
 }
 
+I16 weave(U32 low, U32 high) {
+  return I16(_mm512_mask_blend_epi16(0xAAAAAAAAu, __m512i(low), __m512i(high)));
+}
+
+U32 choose_words(U32 a, U32 b, unsigned first) {
+  const U32 evens = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return U32(_mm512_permutex2var_epi32(__m512i(a), __m512i(evens + first), __m512i(b)));
+}
+
+U32 even_words(U32 a, U32 b) { return choose_words(a, b, 0); }
+U32 odd_words(U32 a, U32 b) { return choose_words(a, b, 1); }
+
 bool any_below(I8 bytes, int8_t bound) {
   return _mm512_cmplt_epi8_mask(__m512i(bytes), _mm512_set1_epi8(bound));
 }
@@ -41,4 +55,11 @@ void store_past_cache(uint8_t* aligned, I8 bytes) {
 FP8_EXPORT void fp8_quantize_avx512(const Job* job) {
   quantize(*job);
   _mm_sfence();  // orders the stores past the cache before whatever follows
+}
+
+FP8_EXPORT void fp8_dequantize_avx512(const Job* job) { dequantize(*job); }
+
+FP8_EXPORT void fp8_measure_avx512(const Side* a, const Side* b, int64_t rows, int64_t cols,
+                                   Measures* measures) {
+  measure(*a, *b, rows, cols, *measures);
 }

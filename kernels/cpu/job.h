@@ -3,17 +3,17 @@
 
 #include <stdint.h>
 
-#include "../fp8.h"
+#include "../recipe.h"
 
 #define FP8_EXPORT extern "C" __attribute__((visibility("default")))
 
 struct Job {
-  const void* weights;  // [rows, cols], C order
-  uint8_t* codes;       // [rows, cols]
-  float* scales;        // [ceil(rows / block_rows), ceil(cols / block_cols)]
+  void* weights;   // [rows, cols], C order
+  uint8_t* codes;  // [rows, cols]
+  void* scales;    // [ceil(rows / block_rows), ceil(cols / block_cols)]
   int64_t rows, cols;
-  int32_t block_rows, block_cols;
+  int32_t block_rows, block_cols;  // powers of two; or 1 and WHOLE, for a scale on each row
   fp8::Dtype dtype;
-  fp8::ScaleRule rule;
-  float floor;
+  fp8::Recipe recipe;
+  const float* amax;  // if not null, the rows are part of a block with this largest magnitude
 };

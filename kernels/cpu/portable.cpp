@@ -1,5 +1,7 @@
 // The portable version of the CPU kernel: 16-byte vectors, which become NEON on Arm, SSE2 on x86.
 #define VECTOR_BYTES 16
+#include "dequantize.h"
+#include "measure.h"
 #include "quantize.h"
 
 namespace {
@@ -8,7 +10,7 @@ typedef uint16_t FourHalfwords __attribute__((vector_size(8)));
 typedef uint16_t SixteenHalfwords __attribute__((vector_size(32)));
 typedef uint32_t SixteenWords __attribute__((vector_size(64)));
 
-I16 saturating_sub(I16 a, I16 b) { return larger(a, b) - b; }
+I16 saturating_sub(I16 a, I16 b) { return I16(larger(U16(a), U16(b)) - U16(b)); }
 
 U32 load_zero_extended(const uint16_t* from) {
   return __builtin_convertvector(load<FourHalfwords>(from), U32);
@@ -36,11 +38,22 @@ I8 low_bytes(U32 a, U32 b, U32 c, U32 d) {
   return __builtin_convertvector(__builtin_convertvector(all, SixteenHalfwords), I8);
 }
 
-void store_past_cache(uint8_t* aligned, I8 bytes) { memcpy(aligned, &bytes, sizeof bytes); }
+I16 weave(U32 low, U32 high) { return I16((low & 0xFFFFu) | (high & 0xFFFF0000u)); }
+
+U32 even_words(U32 a, U32 b) { return U32{a[0], a[2], b[0], b[2]}; }
+U32 odd_words(U32 a, U32 b) { return U32{a[1], a[3], b[1], b[3]}; }
+
+void store_past_cache(uint8_t* aligned, I8 bytes) { store(aligned, bytes); }
 
 }  // namespace
 
 FP8_EXPORT void fp8_quantize_portable(const Job* job) { quantize(*job); }
+FP8_EXPORT void fp8_dequantize_portable(const Job* job) { dequantize(*job); }
+
+FP8_EXPORT void fp8_measure_portable(const Side* a, const Side* b, int64_t rows, int64_t cols,
+                                     Measures* measures) {
+  measure(*a, *b, rows, cols, *measures);
+}
 
 // Asked here, in the one file that every processor can run. The answers cover the operating
 // system's support for the wider registers too.

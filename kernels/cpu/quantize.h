@@ -1,165 +1,38 @@
-// The CPU kernel, written once in GCC's and Clang's vector types. A version defines VECTOR_BYTES,
-// includes this file, and supplies the few operations that those types cannot express well.
-//
-// A panel (one row of blocks, a few blocks wide) is read twice: for each column's largest
-// magnitude, then, from cache, for the cast. Both passes go by column, so any block width works.
+// The CPU kernel. A panel (one row of blocks, some blocks wide) is read twice: for each block's
+// largest magnitude, then, from cache, for the cast. Between the two, each column gets an operand.
 #pragma once
 
-#include "job.h"
+#include "cast.h"
+#include "peaks.h"
 
-// Each version is compiled for another instruction set, so the linker must share nothing.
 namespace {
 
-using namespace fp8;
-
-template <class T>
-struct VectorOf {
-  typedef T type __attribute__((vector_size(VECTOR_BYTES)));
-};
-using I8 = VectorOf<int8_t>::type;
-using I16 = VectorOf<int16_t>::type;
-using U32 = VectorOf<uint32_t>::type;
-using Floats = VectorOf<float>::type;
-
-inline I16 saturating_sub(I16 a, I16 b);  // of values that are not negative, and stops at 0
-inline U32 load_zero_extended(const uint16_t* from);
-inline Floats load_halves(const uint16_t* from);
-inline I8 narrow(I16 a, I16 b);  // saturating
-inline bool any_below(I8 bytes, int8_t bound);
-inline I8 low_bytes(U32 a, U32 b, U32 c, U32 d);
-inline void store_past_cache(uint8_t* aligned, I8 bytes);
-
-constexpr int STEP = VECTOR_BYTES;  // weights per iteration: one vector of codes
-constexpr int PANEL_COLS = 1024;    // two panels of 128 bf16 rows fit in a core's L2 cache
-constexpr int CACHE_LINE = 64;
+constexpr int PANEL_COLS = 1024;      // two panels of 128 bf16 rows fit in a core's L2 cache
+constexpr int ROW_PANEL_COLS = 4096;  // for blocks of one row; holds WORDS of the widest
 // This many codes would leave the cache before anyone read them, so they are not stored in it.
 constexpr int64_t TOO_MANY_TO_CACHE = 32 << 20;
 
-template <class V>
-FP8_INLINE V load(const void* from) {
-  V vector;
-  memcpy(&vector, from, sizeof vector);
-  return vector;
-}
-
-// Weights travel as their bits. Magnitudes are signed, since SSE2 has only that maximum.
-template <Dtype dtype>
-struct Types {
-  using Bits = uint16_t;
-  using Magnitude = int16_t;
-};
-template <>
-struct Types<F32> {
-  using Bits = uint32_t;
-  using Magnitude = int32_t;
-};
-
-// --- The cast in 16-bit integers: bf16 weights under a power-of-two scale ---
-
-// The origin is the bits of scale * 2^-7. Subtracting it from a magnitude's bits divides by the
-// scale, and leaves e4m3's exponent above bf16's 7 mantissa bits: a code with 4 bits to round off.
-FP8_INLINE int16_t origin_of(float scale) { return (bit_cast<unsigned>(scale) >> 16) - (7 << 7); }
-
-// Under a smaller scale, bf16's own subnormals would not all round to zero.
-constexpr float LEAST_INTEGER_SCALE = 0x1p-115f;
-
-// Drops `bits` bits: to nearest, ties to even.
-template <int bits>
-FP8_INLINE I16 round_off(I16 x) {
-  constexpr int16_t under_half = (1 << (bits - 1)) - 1;
-  return (x + under_half + (x >> bits & 1)) >> bits;
-}
-
-// The code of any quotient, subnormal or not. y counts 128 for each binade above 2^-11, and we want
-// 256 times the unrounded code. That is y itself around half the least code (2^-10, y = 128), and
-// its slope doubles at each of the codes 1, 2, 4 and 8, where the normal codes begin.
-FP8_INLINE I16 any_code(I16 quotient) {
-  I16 y = larger(quotient + 512, I16{});
-  y += saturating_sub(y, I16{} + 256);
-  y += saturating_sub(y, I16{} + 512);
-  y += saturating_sub(y, I16{} + 1024);
-  y += saturating_sub(y, I16{} + 2048);
-  return round_off<8>(y);
-}
-
-FP8_INLINE I8 cast_integers(const uint16_t* weights, const int16_t* origins) {
-  const I16 a = load<I16>(weights), b = load<I16>(weights + STEP / 2);
-  const I16 a_quotient = (a & 0x7FFF) - load<I16>(origins);
-  const I16 b_quotient = (b & 0x7FFF) - load<I16>(origins + STEP / 2);
-  I8 codes = narrow(round_off<4>(a_quotient), round_off<4>(b_quotient));
-  // Codes below 8 are subnormal: about one in 5,000, unless the block has a large outlier.
-  if (any_below(codes, 8)) codes = narrow(any_code(a_quotient), any_code(b_quotient));
-  return codes | (narrow(a, b) & -128);
-}
-
-// --- The cast in float32: everything else ---
-
-template <Dtype dtype>
-FP8_INLINE Floats load_floats(const typename Types<dtype>::Bits* from) {
-  if constexpr (dtype == F32) return load<Floats>(from);
-  if constexpr (dtype == F16) return load_halves(from);
-  if constexpr (dtype == BF16) return widen<BF16, Floats>(load_zero_extended(from));
-}
-
-template <Dtype dtype, bool divide>
-FP8_INLINE I8 cast_floats(const typename Types<dtype>::Bits* weights, const float* operands) {
-  const auto quarter = [&](int i) {
-    const Floats weight = load_floats<dtype>(weights + i), operand = load<Floats>(operands + i);
-    return e4m3<U32>(divide ? weight / operand : weight * operand);
-  };
-  return low_bytes(quarter(0), quarter(STEP / 4), quarter(STEP / 2), quarter(STEP / 4 * 3));
-}
-
-// --- A panel ---
-
 template <Dtype dtype>
 struct Panel {
-  using Bits = typename Types<dtype>::Bits;
-  using Magnitude = typename Types<dtype>::Magnitude;
+  using Bits = BitsOf<dtype>;
+  static constexpr int SHARING = WEIGHTS_FOR_OPERAND<dtype>;
 
   const Job& job;
   const Bits* weights;
   uint8_t* codes;
-  float* scales;
   int rows, cols;
   int64_t to_next;  // weights from this panel's start to the next one's
 
-  void find_scales() const {
-    using Vector = typename VectorOf<Magnitude>::type;
-    constexpr int lanes = sizeof(Vector) / sizeof(Magnitude);
-    constexpr Magnitude no_sign = Bits(~0u) >> 1;
-    alignas(CACHE_LINE) Magnitude peaks[PANEL_COLS] = {};
-    // Four rows at a time, to spare loads and stores of the peaks. Reading one twice does no harm.
-    for (int row = 0; row < rows; row += 4) {
-      const Bits* four[4];
-      for (int i = 0; i < 4; ++i) four[i] = weights + smaller(row + i, rows - 1) * job.cols;
-      int col = 0;
-      for (; col + lanes <= cols; col += lanes) {
-        Vector peak = load<Vector>(peaks + col);
-        for (const Bits* from : four) peak = larger(peak, load<Vector>(from + col) & no_sign);
-        memcpy(peaks + col, &peak, sizeof peak);
-      }
-      for (; col < cols; ++col)
-        for (const Bits* from : four)
-          peaks[col] = larger<Magnitude>(peaks[col], from[col] & no_sign);
-    }
-    for (int block = 0, start = 0; start < cols; ++block, start += job.block_cols) {
-      Magnitude peak = 0;
-      const int end = smaller(start + job.block_cols, cols);
-      for (int col = start; col < end; ++col) peak = larger(peak, peaks[col]);
-      scales[block] = block_scale<dtype>(peak, job.rule, job.floor);
-    }
-  }
+  Panel(const Job& job, int64_t row, int64_t col, int width)
+      : job(job),
+        weights(static_cast<const Bits*>(job.weights) + row * job.cols + col),
+        codes(job.codes + row * job.cols + col),
+        rows(smaller<int64_t>(job.block_rows, job.rows - row)),
+        cols(smaller<int64_t>(width, job.cols - col)),
+        to_next(col + width < job.cols ? width : rows * job.cols - col) {}
 
-  // Runs `step` over the panel, giving each column the operand made from its block's scale.
-  template <class Operand, I8 step(const Bits*, const Operand*), class MakeOperand>
-  void cast(MakeOperand operand_of) const {
-    alignas(CACHE_LINE) Operand operands[PANEL_COLS] = {};
-    for (int block = 0, start = 0; start < cols; ++block, start += job.block_cols) {
-      const Operand operand = operand_of(scales[block]);
-      const int end = smaller(start + job.block_cols, cols);
-      for (int col = start; col < end; ++col) operands[col] = operand;
-    }
+  template <I8 step(const Bits*, const uint32_t*)>
+  void sweep(const uint32_t* operands) const {
     // Locals, because a store of bytes may alias any member.
     const int whole = cols / STEP * STEP, rest = cols - whole;
     const int64_t ahead = to_next * sizeof(Bits);
@@ -168,55 +41,155 @@ struct Panel {
     for (int row = 0; row < rows; ++row) {
       const Bits* from = weights + row * job.cols;
       uint8_t* to = codes + row * job.cols;
-      for (int col = 0; col < whole; col += STEP) {
+      for (size_t col = 0; col < size_t(whole); col += STEP) {
         // Memory delivers the next panel while this one keeps the core busy.
         for (unsigned byte = 0; byte < STEP * sizeof(Bits); byte += CACHE_LINE)
           __builtin_prefetch((const void*)(uintptr_t(from + col) + ahead + byte), 0, 1);
-        const I8 bytes = step(from + col, operands + col);
+        const I8 bytes =
+            step(from + col, (const uint32_t*)((const char*)operands + col * 4 / SHARING));
         if (past_cache) store_past_cache(to + col, bytes);
-        else memcpy(to + col, &bytes, STEP);
+        else store(to + col, bytes);
       }
       if (rest) {
         Bits padded[STEP] = {};
         memcpy(padded, from + whole, rest * sizeof(Bits));
-        const I8 bytes = step(padded, operands + whole);
+        const I8 bytes = step(padded, operands + whole / SHARING);
         memcpy(to + whole, &bytes, rest);
       }
     }
   }
 
-  void quantize() const {
-    find_scales();
-    if (job.rule != POWER_OF_TWO)
-      return cast<float, cast_floats<dtype, true>>([](float scale) { return scale; });
-    if constexpr (dtype == BF16)
-      if (job.floor / 448 >= LEAST_INTEGER_SCALE) return cast<int16_t, cast_integers>(origin_of);
-    // The reciprocal of a power of two is exact, so the product is the quotient.
-    cast<float, cast_floats<dtype, false>>([](float scale) { return 1 / scale; });
+  // Whether scales from `least` up can be applied as origins, in place of float operands.
+  static bool takes_origins(const Recipe& recipe, float least) {
+    return dtype == BF16 && has_powers_of_two(recipe) && least >= LEAST_INTEGER_SCALE;
+  }
+
+  void cast_with(const uint32_t* operands, bool are_origins) const {
+    if constexpr (dtype == BF16) {
+      if (are_origins && job.recipe.scale_rule == MX_FLOOR)
+        return sweep<cast_bf16<by_origins, true>>(operands);
+      if (are_origins) return sweep<cast_bf16<by_origins, false>>(operands);
+    }
+    switch (applied_rule(job.recipe)) {
+      case DIVIDE:
+        return sweep<cast<dtype, DIVIDE>>(operands);
+      case DIVIDE_TO_BF16:
+        return sweep<cast<dtype, DIVIDE_TO_BF16>>(operands);
+      case PRESCALE:
+        return sweep<cast<dtype, PRESCALE>>(operands);
+      default:
+        return sweep<cast<dtype, MULTIPLIER>>(operands);
+    }
+  }
+
+  // Gives `cols` columns one operand, and may run on to the end of a vector.
+  FP8_INLINE void spread(uint32_t operand, int cols, uint32_t* operands) {
+    for (int word = 0; word * SHARING < cols; word += WORDS)
+      store(operands + word, U32{} + operand);
+  }
+
+  template <int block_cols>
+  void quantize_blocks(int64_t first_scale) const {
+    constexpr int span = WORDS * block_cols;  // the columns under one vector of scales
+    const int spans = (cols + span - 1) / span, blocks = (cols + block_cols - 1) / block_cols;
+    const Bits* peaks = weights;
+    alignas(CACHE_LINE) Bits of_columns[ROW_PANEL_COLS];
+    if (rows > 1 || cols % span) {
+      memset(of_columns, 0, spans * span * sizeof(Bits));
+      Peaks<dtype>::of_columns(weights, rows, cols, job.cols, of_columns);
+      peaks = of_columns;
+    }
+
+    const Recipe recipe = job.recipe;
+    alignas(CACHE_LINE) float scales[ROW_PANEL_COLS / block_cols];
+    alignas(CACHE_LINE) uint32_t of_blocks[ROW_PANEL_COLS / block_cols];
+    for (int i = 0; i < spans; ++i) {
+      const U32 peak = Peaks<dtype>::template of_groups<block_cols>(peaks + i * span);
+      const auto scaling = scaling_of<U32>(magnitude_of<dtype, Floats>(peak), recipe);
+      store(scales + i * WORDS, scaling.scale);
+      store(of_blocks + i * WORDS, scaling.operand);
+    }
+    int32_t least = QUIET_NAN;  // as bits, since compilers do not vectorize a minimum of floats
+    for (int i = 0; i < blocks; ++i) least = smaller(least, bit_cast<int32_t>(scales[i]));
+    const bool origins = takes_origins(recipe, bit_cast<float>(least));
+    for (int i = 0; origins && i < blocks; i += WORDS)
+      store(of_blocks + i, pairs_of_origins(load<Floats>(scales + i)));
+    store_scales(scales, blocks, first_scale);
+
+    alignas(CACHE_LINE) uint32_t operands[ROW_PANEL_COLS / SHARING + WORDS];
+    // Whole spans, since the last cast of a row reads operands beyond its columns.
+    for (int i = 0; i < spans * WORDS; ++i)
+      spread(of_blocks[i], block_cols, operands + i * (block_cols / SHARING));
+    cast_with(operands, origins);
+  }
+
+  void store_scales(const float* scales, int count, int64_t first) const {
+    void* const to = job.scales;
+    const auto store_as = [&](int bytes) {
+      for (int i = 0; i < count; ++i) store_scale(to, first + i, bytes, scales[i]);
+    };
+    const int bytes = job.recipe.scale_bytes;
+    bytes == 4 ? store_as(4) : bytes == 2 ? store_as(2) : store_as(1);
   }
 };
 
-template <Dtype dtype>
-void quantize_panels(const Job& job) {
-  const auto* weights = static_cast<const typename Types<dtype>::Bits*>(job.weights);
-  const int64_t width = PANEL_COLS / job.block_cols * job.block_cols;
-  float* scales = job.scales;
-  for (int64_t row = 0; row < job.rows; row += job.block_rows) {
-    const int rows = smaller<int64_t>(job.block_rows, job.rows - row);
+template <Dtype dtype, int block_cols>
+void quantize_blocks(Job job) {
+  if (job.block_rows == 1 && job.cols % block_cols == 0) job.cols *= job.rows, job.rows = 1;
+  const int width = job.block_rows == 1 ? ROW_PANEL_COLS : PANEL_COLS;
+  int64_t first_scale = 0;
+  for (int64_t row = 0; row < job.rows; row += job.block_rows)
     for (int64_t col = 0; col < job.cols; col += width) {
-      const int cols = smaller(width, job.cols - col);
-      const int64_t at = row * job.cols + col;
-      const int64_t to_next = col + width < job.cols ? width : rows * job.cols - col;
-      Panel<dtype>{job, weights + at, job.codes + at, scales, rows, cols, to_next}.quantize();
-      scales += (cols + job.block_cols - 1) / job.block_cols;
+      const Panel<dtype> panel(job, row, col, width);
+      panel.template quantize_blocks<block_cols>(first_scale);
+      first_scale += (panel.cols + block_cols - 1) / block_cols;
+    }
+}
+
+template <Dtype dtype>
+void quantize_rows(const Job& job) {
+  const auto* weights = static_cast<const BitsOf<dtype>*>(job.weights);
+  alignas(CACHE_LINE) uint32_t operands[PANEL_COLS];
+  for (int64_t row = 0; row < job.rows; ++row, weights += job.cols) {
+    const float amax =
+        job.amax ? *job.amax
+                 : magnitude_of<dtype, float, unsigned>(Peaks<dtype>::of_row(weights, job.cols));
+    const auto [scale, operand] = scaling_of<unsigned>(amax, job.recipe);
+    store_scale(job.scales, row, job.recipe.scale_bytes, scale);
+    const bool origins = Panel<dtype>::takes_origins(job.recipe, scale);
+    const uint32_t word =
+        origins ? pairs_of_origins(Floats{} + scale)[0] : bit_cast<uint32_t>(operand);
+    Panel<dtype>::spread(word, PANEL_COLS, operands);
+    for (int64_t col = 0; col < job.cols; col += PANEL_COLS) {
+      Panel<dtype> panel(job, row, col, PANEL_COLS);
+      panel.to_next = job.cols;  // this row is in the cache already
+      panel.cast_with(operands, origins);
     }
   }
 }
 
+template <Dtype dtype>
+void quantize_as(const Job& job) {
+  switch (job.block_cols) {
+    case 16:
+      return quantize_blocks<dtype, 16>(job);
+    case 32:
+      return quantize_blocks<dtype, 32>(job);
+    case 64:
+      return quantize_blocks<dtype, 64>(job);
+    case 128:
+      return quantize_blocks<dtype, 128>(job);
+    case 256:
+      return quantize_blocks<dtype, 256>(job);
+    case WHOLE:
+      return quantize_rows<dtype>(job);
+  }
+}
+
 inline void quantize(const Job& job) {
-  if (job.dtype == BF16) quantize_panels<BF16>(job);
-  if (job.dtype == F16) quantize_panels<F16>(job);
-  if (job.dtype == F32) quantize_panels<F32>(job);
+  if (job.dtype == BF16) quantize_as<BF16>(job);
+  if (job.dtype == F16) quantize_as<F16>(job);
+  if (job.dtype == F32) quantize_as<F32>(job);
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ def entry(dtype="BF16", shape=(2,), offsets=(0, 4)):
 )
 def test_the_official_reader_and_ours_find_each_tensor_where_the_layout_put_it(kinds):
     tensors = [Tensor(name, *kind) for name, kind in kinds.items()]
-    head, offsets = lay_out(tensors)
+    head, offsets, _ = lay_out(tensors)
     data = head + bytes(i % 251 for i in range(sum(tensor.size for tensor in tensors)))
     official = dict(safetensors.deserialize(data))
     assert {tensor.name: tensor.offset for tensor in read(data)} == offsets

@@ -158,7 +158,13 @@ def test_a_single_file_without_a_config_leaves_its_neighbours(tmp_path, dst):
     (tmp_path / "letter.txt").touch()
     result = convert(tmp_path / "weights.safetensors", dst)
     assert "has no config.json" in result.warnings[0]
-    assert contents(dst).keys() == {"model.safetensors", INDEX, "config.json", "fp8convert.json"}
+    assert contents(dst).keys() == {
+        "model.safetensors",
+        INDEX,
+        "config.json",
+        "fp8convert.json",
+        "README.md",
+    }
     assert read_json(dst / INDEX)["metadata"]["total_size"] == 65_552
 
 

@@ -69,7 +69,7 @@ def test_json_is_the_python_result_and_quiet_is_silent(src, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--recipe fp9", "Choose one of: ue8m0, float"),
+        ("--recipe fp9", "`fp8convert recipes` lists them"),
         ("--block 100x100", "is not a block size"),
         ("--device tpu", "is not a device"),
         ("--device cuda", "Cannot use --device cuda"),

@@ -1,5 +1,7 @@
 """SmolLM2-135M-Instruct, judged by the peers' digests and by transformers."""
 
+import shutil
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Config
@@ -11,22 +13,25 @@ from tests.checkpoints import contents, load, raw, save
 
 def assert_peers_bytes(folder, peer):
     output = load(folder)
-    ours = {
-        name: [golden.digest(raw(output[name])), golden.digest(raw(output[f"{name}_scale_inv"]))]
-        for name in output
-        if output[name].dtype == torch.float8_e4m3fn
-    }
-    assert len(ours) == 210
-    assert ours.items() <= golden.digests_of(peer).items()
+    weights = sorted(name for name in output if output[name].dtype == torch.float8_e4m3fn)
+    scales = sorted(name for name in output if "_scale" in name)
+    assert len(weights) == 210
+    ours = [
+        golden.digest_of_all(raw(output[name]) for name in names) for names in (weights, scales)
+    ]
+    assert ours == golden.PEERS[peer]["model"]
 
 
-# LMDeploy's floor is lower than that of `float`, but no block of this model is near either.
-@pytest.mark.parametrize(
-    ("recipe", "peer"), [("ue8m0", "deepgemm-block-ue8m0"), ("float", "lmdeploy")]
-)
-def test_every_code_and_scale_is_the_peers(smollm, dst, recipe, peer):
-    convert(smollm, dst, recipe=recipe, block="128x128")
+@pytest.mark.parametrize("peer", golden.PEERS)
+def test_every_code_and_scale_is_the_peers(smollm, dst, peer):
+    convert(smollm, dst, recipe=golden.PEERS[peer]["recipe"], block=golden.PEERS[peer]["block"])
     assert_peers_bytes(dst, peer)
+    shutil.rmtree(dst)
+
+
+def test_the_plain_formula_is_lmdeploys_since_no_block_is_near_either_floor(smollm, dst):
+    convert(smollm, dst, recipe="float", block="128x128")
+    assert_peers_bytes(dst, "lmdeploy")
 
 
 def test_shards_threads_and_memory_change_no_byte(smollm, tmp_path):

@@ -1,7 +1,9 @@
 """What other projects' own quantizers gave, on an x86-64 CPU with torch 2.13.0.
 
-Each JSON file names a peer's source and the call. It has a digest of the codes and one of the
-float32 scales, in 128x128 blocks, for the two inputs below and each linear weight of SmolLM2.
+peers.json names each peer's source and call, and the recipe and block that stand for it. It has a
+digest of the codes and one of the stored scales for the two inputs below. For SmolLM2 it has the
+digests of the 210 linear weights' digests, in the order of their names. `edge_blocks` has the scale
+and the first 8 codes of each edge block, quantized alone.
 """
 
 import hashlib
@@ -12,14 +14,20 @@ import numpy as np
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+PEERS = json.loads(Path(__file__).with_name("peers.json").read_text())
+# The edge blocks on which a peer destroys the weights, and what we write there instead.
+DEFECTS = {
+    "transformers": {12: "3f800000 0080008000800080"},  # it writes the scale 0, and NaN codes
+    "llmcompressor-mxfp8": {13: "f7 78f878f030820080"},  # it writes zeros for the largest values
+}
 
 
 def digest(array):
     return hashlib.sha256(np.ascontiguousarray(array)).hexdigest()[:16]
 
 
-def digests_of(peer):
-    return json.loads(Path(__file__).with_name(f"{peer}.json").read_text())["digests"]
+def digest_of_all(arrays):
+    return hashlib.sha256("".join(map(digest, arrays)).encode()).hexdigest()[:16]
 
 
 def probe():

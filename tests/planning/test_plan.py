@@ -1,46 +1,18 @@
-import json
 import re
 
 import pytest
 
 from fp8convert import Fp8ConvertError
-from fp8convert.checkpoint.files import Origin
-from fp8convert.checkpoint.header import Tensor
-from fp8convert.checkpoint.source import Source
-from fp8convert.planning.choices import Choices
-from fp8convert.planning.plan import Quantize, make_plan
-from fp8convert.quant.recipes import RECIPES, Block
 from tests.checkpoints import UP, decoder_shapes
-
-LAYER = "model.layers.0"
-
-
-def plan_for(shapes, config=(), dtypes=(), recipe="ue8m0", **choices):
-    dtypes = dict(dtypes)
-    tensors = [Tensor(name, dtypes.get(name, "BF16"), shape) for name, shape in shapes.items()]
-    source = Source(Origin("model"), {"shard": tensors}, dict(config), {})
-    return make_plan(source, Choices(RECIPES[recipe], **choices))
-
-
-def matrices(*modules):
-    return {f"{module}.weight": (128, 128) for module in modules}
-
-
-def quantized(plan):
-    return {job.tensor.name[:-7] for job in plan.jobs if isinstance(job, Quantize)}
-
-
-def config_of(plan):
-    assert plan.files[-1].name == "config.json"
-    return json.loads(plan.files[-1].head)
-
-
-def skip_list(plan):
-    return config_of(plan)["quantization_config"]["modules_to_not_convert"]
-
-
-def warnings_of(plan):
-    return " ".join(note.text for note in plan.notes if note.warning)
+from tests.planning.plans import (
+    LAYER,
+    config_of,
+    matrices,
+    plan_for,
+    quantized,
+    skip_list,
+    warnings_of,
+)
 
 
 def test_linears_are_quantized_and_the_rest_is_kept_and_listed():
@@ -66,7 +38,7 @@ def test_linears_are_quantized_and_the_rest_is_kept_and_listed():
     plan = plan_for(matrices(*linears, *kept) | {"model.norm.weight": (128,), "a.bias": (128,)})
     assert quantized(plan) == set(linears)
     assert set(skip_list(plan)) == {*kept, "model.norm"}
-    assert not plan.notes
+    assert not plan.plan.notes
 
 
 def test_a_tied_head_is_listed_unless_the_head_is_quantized():
@@ -79,14 +51,14 @@ def test_a_tied_head_is_listed_unless_the_head_is_quantized():
 def test_an_unknown_matrix_is_kept_with_a_warning_until_it_is_named():
     shapes = decoder_shapes() | matrices(f"{LAYER}.mixer.novel")
     assert f"no rule knows them: {LAYER}.mixer.novel" in warnings_of(plan_for(shapes))
-    assert not plan_for(shapes, keep=("novel",)).notes
+    assert not plan_for(shapes, keep=("novel",)).plan.notes
     assert f"{LAYER}.mixer.novel" in quantized(plan_for(shapes, quantize=("novel",)))
 
 
-def test_fused_experts_are_kept_listed_and_warned_of():
+def test_fused_experts_of_an_unknown_family_are_kept_listed_and_warned_of():
     plan = plan_for(decoder_shapes() | {f"{LAYER}.mlp.experts.gate_up_proj": (4, 256, 128)})
     assert f"{LAYER}.mlp.experts" in skip_list(plan)
-    assert "Fused experts are not quantized" in warnings_of(plan)
+    assert "Experts stay as they are, since no rule knows" in warnings_of(plan)
 
 
 @pytest.mark.parametrize(
@@ -100,12 +72,12 @@ def test_fused_experts_are_kept_listed_and_warned_of():
     ],
 )
 def test_a_pattern_matches_whole_dotted_parts(pattern, count):
-    assert plan_for(decoder_shapes(layers=12), keep=(pattern,)).tensors_quantized == 84 - count
+    assert len(quantized(plan_for(decoder_shapes(layers=12), keep=(pattern,)))) == 84 - count
 
 
 def test_keep_wins_over_quantize():
     plan = plan_for(decoder_shapes(), keep=("o_proj",), quantize=("self_attn",))
-    assert plan.tensors_quantized == 12
+    assert len(quantized(plan)) == 12
 
 
 def test_modules_that_engines_fuse_share_one_precision():
@@ -114,8 +86,8 @@ def test_modules_that_engines_fuse_share_one_precision():
     plan = plan_for(shapes, keep=("layers.0.*.q_proj", "experts.1.up_proj"))
     attention = [f"{LAYER}.self_attn.{name}_proj" for name in ("q", "k", "v", "qkv")]
     assert {*attention, *experts, f"{LAYER}.mlp.experts"} <= set(skip_list(plan))
-    assert plan.tensors_quantized == 11
-    assert "k_proj" in plan.notes[0].text
+    assert len(quantized(plan)) == 11
+    assert "k_proj" in plan.plan.notes[0].text
 
 
 @pytest.mark.parametrize(
@@ -170,7 +142,7 @@ def test_auto_takes_the_largest_block_that_engines_can_serve(hidden, inner, side
     plan = plan_for(decoder_shapes(hidden, inner))
     assert config_of(plan)["quantization_config"]["weight_block_size"] == [side, side]
     assert warning in warnings_of(plan) if warning else not warnings_of(plan)
-    assert any("load only 128x128" in note.text for note in plan.notes) == (side != 128)
+    assert any("load only 128x128" in note.text for note in plan.plan.notes) == (side != 128)
 
 
 def test_deepseeks_ragged_edge_stays_at_128():
@@ -178,13 +150,13 @@ def test_deepseeks_ragged_edge_stays_at_128():
         decoder_shapes() | {f"{LAYER}.self_attn.kv_a_proj_with_mqa.weight": (576, 7168)}
     )
     assert plan.block == (128, 128)
-    assert b'mqa.weight_scale_inv":{"dtype":"F32","shape":[5,56]' in plan.files[0].head
+    assert b'mqa.weight_scale_inv":{"dtype":"F32","shape":[5,56]' in plan.plan.files[0].known[0][1]
     assert "Serving engines accept that" in warnings_of(plan)
 
 
 @pytest.mark.parametrize(("hidden", "side", "warning"), [(576, 128, "auto"), (256, 64, "only 128")])
 def test_an_explicit_block_is_obeyed_with_a_warning(hidden, side, warning):
-    plan = plan_for(decoder_shapes(hidden), block=Block(side, side))
+    plan = plan_for(decoder_shapes(hidden), block=(side, side))
     assert plan.block == (side, side)
     assert warning in warnings_of(plan)
 
@@ -206,12 +178,12 @@ def test_the_config_gains_one_key_and_keeps_the_others_in_place():
 def test_float_scales_have_no_label_even_under_a_left_over_config():
     stale = {"quantization_config": {"quant_method": "fp8", "scale_fmt": "ue8m0"}}
     plan = plan_for(decoder_shapes(), stale | {"text_config": stale}, recipe="float")
-    assert b"scale_fmt" not in plan.files[-1].head
-    assert "left-over" in plan.notes[0].text
+    assert b"scale_fmt" not in plan.plan.files[-1].known[0][1]
+    assert "left-over" in plan.plan.notes[0].text
 
 
 def test_a_shard_is_split_before_its_header_outgrows_the_hubs_parser():
     plan = plan_for(matrices(*(f"{'n' * 5000}.{i}.up_proj" for i in range(3000))))
-    shards = [file for file in plan.files if file.source]
-    assert [len(file.head) < 25_000_000 for file in shards] == [True, True]
+    shards = [file for file in plan.plan.files if file.jobs]
+    assert [len(file.known[0][1]) < 25_000_000 for file in shards] == [True, True]
     assert sum(len(file.jobs) for file in shards) == 3000

@@ -1,51 +1,75 @@
-// Runs kernels/cuda/quantize.cu unchanged, with a CPU thread for each thread of a thread block.
+// Runs a SOURCE of kernels/cuda unchanged, with a fiber for each thread of a thread block. Fibers
+// take turns: each runs until it meets the others, at a barrier or a shuffle, or until it ends.
 // This finds faults of indexing, edges and rounding. It does not find races.
-#include <algorithm>
-#include <barrier>
-#include <cmath>
-#include <deque>
-#include <thread>
-#include <vector>
+#include <math.h>
+#include <ucontext.h>
 
 #define __global__
 #define __launch_bounds__(threads)
 #define __shared__ static
 
-struct Index {
-  unsigned x;
-};
-static thread_local Index threadIdx, blockIdx;
-static std::barrier<> all_threads(THREADS);
-static std::deque<std::barrier<>> warps;
+static struct {
+  unsigned x, y;
+} threadIdx, blockIdx;
+static ucontext_t scheduler, fibers[THREADS];
+static char stacks[THREADS][1 << 15];
 
-static void __syncthreads() { all_threads.arrive_and_wait(); }
+static void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
 
 static unsigned __shfl_xor_sync(unsigned, unsigned value, int distance) {
-  // Two sets of slots, used in turn: a fast thread cannot overwrite what a slow one has to read.
-  static unsigned slots[2][THREADS];
-  static thread_local int turn;
-  slots[turn ^= 1][threadIdx.x] = value;
-  warps[threadIdx.x / 32].arrive_and_wait();
+  // Two sets of slots, used in turn: an early fiber cannot overwrite what a late one has to read.
+  static unsigned slots[2][THREADS], turns[THREADS];
+  const unsigned turn = turns[threadIdx.x] ^= 1;
+  slots[turn][threadIdx.x] = value;
+  __syncthreads();
   return slots[turn][threadIdx.x ^ distance];
 }
 
 static unsigned __vmaxu2(unsigned a, unsigned b) {
-  return std::max(a >> 16, b >> 16) << 16 | std::max(a & 0xFFFF, b & 0xFFFF);
+  const auto larger = [](unsigned a, unsigned b) { return a > b ? a : b; };
+  return larger(a >> 16, b >> 16) << 16 | larger(a & 0xFFFF, b & 0xFFFF);
 }
 
-#include "quantize.cu"
+#include SOURCE
 
-extern "C" void launch(unsigned grid, const char* weights, unsigned char* codes, float* scales,
-                       long long rows, long long cols, float floor) {
-  while (warps.size() < THREADS / 32) warps.emplace_back(32);
-  std::vector<std::thread> threads;
-  for (unsigned thread = 0; thread < THREADS; ++thread)
-    threads.emplace_back([=] {
-      threadIdx.x = thread;
-      for (blockIdx.x = 0; blockIdx.x < grid; ++blockIdx.x) {
-        quantize(weights, codes, scales, rows, cols, floor);
-        __syncthreads();  // the next thread block uses the same shared memory
+// The kernels differ in the types of their pointers.
+struct Address {
+  void* address;
+  template <class T>
+  operator T*() const {
+    return static_cast<T*>(address);
+  }
+};
+
+static struct {
+  const Inputs* inputs;
+  void *outputs, *scales;
+  long long rows, cols;
+  const float* amax;
+} given;
+static unsigned ended;
+
+static void run_fiber() {
+  for (;; __syncthreads()) {
+    kernel(*given.inputs, Address{given.outputs}, given.scales, given.rows, given.cols, given.amax);
+    ++ended;
+  }
+}
+
+extern "C" void launch(unsigned grid_x, unsigned grid_y, const Inputs* inputs, void* outputs,
+                       void* scales, long long rows, long long cols, const float* amax) {
+  given = {inputs, outputs, scales, rows, cols, amax};
+  for (unsigned thread = 0; thread < THREADS; ++thread) {
+    getcontext(&fibers[thread]);
+    fibers[thread].uc_stack.ss_sp = stacks[thread];
+    fibers[thread].uc_stack.ss_size = sizeof stacks[thread];
+    makecontext(&fibers[thread], run_fiber, 0);
+  }
+  for (blockIdx.y = 0; blockIdx.y < grid_y; ++blockIdx.y)
+    for (blockIdx.x = 0; blockIdx.x < grid_x; ++blockIdx.x)
+      for (ended = 0; ended < THREADS;) {
+        for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x)
+          swapcontext(&scheduler, &fibers[threadIdx.x]);
+        if (ended % THREADS) __builtin_trap();  // some threads ended while others wait for them
       }
-    });
-  for (std::thread& thread : threads) thread.join();
 }

@@ -1,10 +1,11 @@
-"""Stands in for the CUDA driver of an sm_80 card, and runs the real CUDA source on CPU threads."""
+"""Stands in for the CUDA driver of an sm_80 card, and runs the real CUDA source on the CPU."""
 
 import ctypes
 import os
 import subprocess
 import tempfile
 import threading
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -20,15 +21,19 @@ OK = real.CUresult.CUDA_SUCCESS
 def emulate(monkeypatch):
     driver = Driver()
     monkeypatch.setattr("fp8convert.quant.gpu.driver", driver)
-    monkeypatch.setattr("fp8convert.quant.gpu.cubin", lambda variant: tuple(variant.macros))
+    monkeypatch.setattr("fp8convert.quant.gpu.cubin", _macros)
     return driver
+
+
+def _macros(variant):
+    return (*variant.macros, f'-DSOURCE="{variant.source}"')
 
 
 @cache
 def _build(macros):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, f"kernel{abs(hash(macros))}.so")
-        flags = "-std=c++20 -O1 -fno-strict-aliasing -ffp-contract=off -pthread -shared -fPIC"
+        flags = "-std=c++17 -O1 -fno-strict-aliasing -ffp-contract=off -shared -fPIC"
         source = Path(__file__).with_name("cuda_on_cpu.cpp")
         command = [os.environ.get("CXX", "c++"), *flags.split(), *macros, source, "-o", library]
         subprocess.run([*command, "-I", kernels_folder()], check=True)
@@ -39,7 +44,8 @@ class Driver:
     CUresult, CUdevice_attribute = real.CUresult, real.CUdevice_attribute
 
     def __init__(self):
-        self.major = 8
+        self.major, self.count, self.free = 8, 1, 1 << 40
+        self.launches = Counter()  # by GPU
         self.after_launch = lambda codes_address: OK
         self.memory = {}
         self.streams = set()
@@ -60,7 +66,7 @@ class Driver:
         return (OK,)
 
     def cuDeviceGetCount(self):
-        return OK, 1
+        return OK, self.count
 
     def cuDeviceGet(self, index):
         return OK, index
@@ -72,24 +78,34 @@ class Driver:
         return OK, self.major if attribute.name.endswith("MAJOR") else 0
 
     def cuDevicePrimaryCtxRetain(self, device):
-        return OK, "context"
+        return OK, device
 
     def cuDevicePrimaryCtxRelease(self, device):
         return (OK,)
 
     def cuCtxPushCurrent(self, context):
+        self._contexts.current = context
         self._contexts.depth = getattr(self._contexts, "depth", 0) + 1
         return (OK,)
 
     def cuCtxPopCurrent(self):
         self._contexts.depth -= 1
 
-    def cuLaunchKernel(self, function, grid, *rest):
+    def cuLaunchKernel(self, function, grid_x, grid_y, *rest):
         *_, stream, (values, types), _ = rest
         assert stream in self.streams
+        pairs = zip(types, values, strict=True)
         with self._one_kernel:
-            function(grid, *(kind(value) for kind, value in zip(types, values, strict=True)))
+            self.launches[self._contexts.current] += 1
+            function(
+                grid_x, grid_y, *(t(value) if t else ctypes.byref(value) for t, value in pairs)
+            )
         return (self.after_launch(values[1]),)
+
+    def cuMemAlloc(self, size):
+        if size > self.free:
+            return (real.CUresult.CUDA_ERROR_OUT_OF_MEMORY,)
+        return self.cuMemHostAlloc(size)
 
     def _cuModuleLoadData(self, macros):
         return _build(macros)
@@ -104,7 +120,7 @@ class Driver:
     def _cuStreamDestroy(self, stream):
         self.streams.remove(stream)
 
-    def _cuMemAlloc(self, size, flags=0):
+    def _cuMemHostAlloc(self, size, flags=0):
         # 0xFF is NaN in every format here, so a stray read or a missing write shows.
         block = np.full(size, 0xFF, np.uint8)
         self.memory[block.ctypes.data] = block
@@ -119,5 +135,5 @@ class Driver:
     def _cuModuleUnload(self, handle):
         pass
 
-    _cuMemHostAlloc, _cuMemFreeHost = _cuMemAlloc, _cuMemFree
+    _cuMemFreeHost = _cuMemFree
     _cuMemcpyDtoHAsync, _cuStreamSynchronize = _cuMemcpyHtoDAsync, _cuModuleUnload

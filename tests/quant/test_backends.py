@@ -9,24 +9,33 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fp8convert.quant.arithmetic import ScaleDtype
 from fp8convert.quant.backend import Dtype, Kernel
+from fp8convert.quant.blocks import BLOCK_COLS, BLOCK_ROWS, CHANNEL, MX, TENSOR, Block, parse_block
 from fp8convert.quant.cpu import VERSIONS, CpuBackend, runnable_versions
 from fp8convert.quant.probe import probe
-from fp8convert.quant.recipes import BLOCK_COLS, BLOCK_ROWS, RECIPES, Block
+from fp8convert.quant.recipes import RECIPES
 from fp8convert.quant.reference import ReferenceBackend
 from tests import golden
 
 REFERENCE = ReferenceBackend()
 BLOCK = Block(128, 128)
-DEFAULT = Kernel(Dtype.BF16, BLOCK, RECIPES["ue8m0"])
-KERNELS = [Kernel(dtype, BLOCK, recipe) for dtype in Dtype for recipe in RECIPES.values()]
+ARITHMETIC = {name: recipe.arithmetic for name, recipe in RECIPES.items()}
+DEFAULT = Kernel(Dtype.BF16, BLOCK, ARITHMETIC["ue8m0"])
+KERNELS = [Kernel(dtype, BLOCK, ARITHMETIC[name]) for dtype in Dtype for name in ("ue8m0", "float")]
+BLOCKS = [BLOCK, CHANNEL, MX, Block(1, 128), Block(32, 32)]
+# Every recipe once, with blocks and dtypes in turn: for where each kernel is a compilation.
+SPREAD = [
+    Kernel(Dtype(max(i % 6 - 3, 0)), BLOCKS[i % len(BLOCKS)], one)
+    for i, one in enumerate(ARITHMETIC.values())
+]
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-software-cast")]
 BACKENDS = [*VERSIONS, "cuda-on-cpu", *GPUS]
 
 on_each_backend = pytest.mark.parametrize("name", BACKENDS)
 on_the_reference_too = pytest.mark.parametrize("name", ["reference", *BACKENDS])
 for_each_kernel = pytest.mark.parametrize(
-    "kernel", KERNELS, ids=lambda kernel: f"{kernel.dtype.name}-{kernel.recipe.name}"
+    "kernel", KERNELS, ids=lambda kernel: f"{kernel.dtype.name}-{kernel.arithmetic.scale_rule.name}"
 )
 
 
@@ -51,15 +60,24 @@ def quantize(name, monkeypatch):
         gpu = Gpu(software_cast=name == "cuda-software-cast")
         return stack.enter_context(closing(CudaBackend(gpu, [kernel], REFERENCE)))
 
-    def run(kernel, weights):
-        grid = kernel.block.grid(*weights.shape)
-        codes, scales = (REFERENCE.allocate(128 + n) for n in (weights.size, 4 * np.prod(grid)))
-        codes[:] = scales[:] = 0xFF
-        inner = codes[64:-64].reshape(weights.shape), scales[64:-64].view(np.float32).reshape(grid)
-        backend_for(kernel).quantize_into(kernel, weights, *inner)
-        assert all((out[:64] & out[-64:] == 0xFF).all() for out in (codes, scales))
-        return inner
+    def fenced(shape, dtype):
+        whole = REFERENCE.allocate(128 + np.prod(shape) * np.dtype(dtype).itemsize)
+        whole[:] = 0xFF
+        fences.extend((whole[:64], whole[-64:]))
+        return whole[64:-64].view(dtype).reshape(shape)
 
+    def run(kernel, given, amax=None, scales=None):
+        """An inverse kernel is given codes and `scales`."""
+        if kernel.inverse:
+            results = weights, codes = fenced(given.shape, kernel.dtype.bits), given
+        else:
+            weights, codes = given, fenced(given.shape, np.uint8)
+            results = codes, (scales := fenced(kernel.block.grid(*given.shape), kernel.scale_bits))
+        backend_for(kernel).run(kernel, weights, codes, scales, amax)
+        assert all((fences.pop() == 0xFF).all() for _ in range(len(fences)))
+        return results
+
+    fences = []
     with ExitStack() as stack:
         yield run
 
@@ -106,12 +124,74 @@ def test_every_value_at_every_scale_equals_the_reference(name, quantize, kernel)
 
 @on_each_backend
 @pytest.mark.parametrize("dtype", [Dtype.BF16, Dtype.F16], ids=["BF16", "F16"])
-def test_every_mantissa_divided_by_every_scale_equals_the_reference(quantize, dtype):
+def test_every_mantissa_under_every_scale_equals_the_reference(name, quantize, dtype):
     binade = dtype.infinity & -dtype.infinity
     peaks = dtype.infinity // 4 * 3 // binade * binade + np.arange(binade)
-    weights = np.maximum(peaks[:, None] - np.arange(128 * 128), 0).astype(dtype.bits)
-    weights, kernel = weights.reshape(-1, 128), Kernel(dtype, BLOCK, RECIPES["float"])
-    assert_same(quantize(kernel, weights), REFERENCE.quantize(kernel, weights))
+    depth = min(128 * 128, 32 * binade)
+    weights = np.maximum(peaks[:, None] - np.arange(depth), 0).astype(dtype.bits).reshape(-1, 128)
+    formulas = {one.formula: one for one in reversed(ARITHMETIC.values())}
+    quick = dtype is Dtype.BF16 or name in ("cuda", "cuda-software-cast")
+    for arithmetic in formulas.values() if quick else [ARITHMETIC["float"]]:
+        kernel = Kernel(dtype, Block(depth // 128, 128), arithmetic)
+        assert_same(quantize(kernel, weights), REFERENCE.quantize(kernel, weights))
+
+
+@cache
+def every_finite_value(dtype):
+    """Three times: in order, so that blocks have every size; in steps of 8; and scattered."""
+    half = Dtype.F16 if dtype is Dtype.F16 else Dtype.BF16
+    bits = np.arange(1 << 16).reshape(2, -1).T.ravel()
+    bits = np.where(bits & 0x7FFF < half.infinity, bits, 0)
+    orders = bits, bits.reshape(-1, 8).T.ravel(), np.random.default_rng(0).permutation(bits)
+    weights = np.concatenate(orders).astype(dtype.bits).reshape(-1, 128)
+    return weights << 16 | weights if dtype is Dtype.F32 else weights
+
+
+@on_each_backend
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_in_every_scheme_equals_the_reference_on_every_value(name, quantize, recipe):
+    kernels = [Kernel(dtype, block, ARITHMETIC[recipe]) for dtype in Dtype for block in BLOCKS]
+    for kernel in [SPREAD[list(RECIPES).index(recipe)]] if name == "cuda-on-cpu" else kernels:
+        weights = every_finite_value(kernel.dtype)
+        if name == "cuda-on-cpu" and kernel.block == CHANNEL:  # a row is 256 threads
+            weights = weights.reshape(-1, 1024)
+        codes, scales = wanted = REFERENCE.quantize(kernel, weights)
+        assert_same(quantize(kernel, weights), wanted)
+        values = kernel.arithmetic.scale_dtype.widen(scales)
+        assert (codes & 0x7F != 0x7F).all()
+        assert (np.isfinite(values) & (values > 0)).all()
+
+
+@on_each_backend
+@pytest.mark.parametrize("recipe", ["ue8m0", "llm-compressor"])
+def test_rows_under_a_given_amax_are_a_whole_tensors_block(quantize, recipe):
+    weights, kernel = (
+        probe(Dtype.BF16, 9001, 5)[:, 2:].reshape(3, -1),
+        Kernel(Dtype.BF16, CHANNEL, ARITHMETIC[recipe]),
+    )
+    weights = np.ascontiguousarray(weights)
+    codes, scale = REFERENCE.quantize(replace(kernel, block=TENSOR), weights)
+    assert_same(quantize(kernel, weights, Dtype.BF16.amax(weights)), (codes, scale.repeat(3, 0)))
+
+
+@on_each_backend
+@pytest.mark.parametrize("dtype", Dtype, ids=lambda dtype: dtype.name)
+def test_every_code_under_scales_of_every_size_dequantizes_as_the_reference_does(quantize, dtype):
+    for block, stored in zip(
+        (Block(2, 16), TENSOR, CHANNEL), np.roll(list(ScaleDtype), dtype), strict=True
+    ):
+        kernel = Kernel.to_dequantize(dtype, block, ScaleDtype(stored))
+        for shape in (512, 256), (33, 259):
+            codes = np.resize(np.arange(256, dtype=np.uint8), shape)
+            floats = np.random.default_rng(0).integers(0, 0x7F800000, block.grid(*shape))
+            scales = (floats >> kernel.arithmetic.scale_dtype.shift).astype(kernel.scale_bits)
+            ours, right = (
+                quantize(kernel, codes, scales=scales)[0],
+                REFERENCE.dequantize(kernel, codes, scales),
+            )
+            nan = np.isnan(dtype.widen(right))
+            assert np.array_equal(np.isnan(dtype.widen(ours)), nan)
+            assert np.array_equal(ours[~nan], right[~nan])
 
 
 @on_each_backend
@@ -119,6 +199,18 @@ def test_every_mantissa_divided_by_every_scale_equals_the_reference(quantize, dt
 @settings(max_examples=15)
 @given(rows=st.integers(1, 300), cols=st.integers(1, 300) | st.sampled_from([576, 1024, 2051]))
 def test_ragged_shapes_equal_the_reference(quantize, kernel, rows, cols):
+    weights = probe(kernel.dtype, rows, cols)
+    assert_same(quantize(kernel, weights), REFERENCE.quantize(kernel, weights))
+
+
+@on_each_backend
+@settings(max_examples=150)
+@given(data=st.data(), rows=st.integers(1, 140), cols=st.integers(1, 300) | st.integers(4000, 9000))
+def test_any_recipe_and_scheme_on_any_shape_equals_the_reference(name, quantize, data, rows, cols):
+    parts = Dtype, BLOCKS, list(ARITHMETIC.values())
+    kernel = data.draw(st.builds(Kernel, *map(st.sampled_from, parts)))
+    if name == "cuda-on-cpu":
+        kernel, rows = data.draw(st.sampled_from(SPREAD[:6])), rows % 3 + 1
     weights = probe(kernel.dtype, rows, cols)
     assert_same(quantize(kernel, weights), REFERENCE.quantize(kernel, weights))
 
@@ -143,32 +235,27 @@ def test_only_blocks_with_nan_or_infinity_get_a_nan_scale(quantize, kernel):
     weights[0, 0], weights[127, 255] = dtype.infinity, dtype.sign + dtype.infinity
     weights[129, 384], weights[128, 130] = dtype.infinity + 1, 2 * dtype.sign - 1
     _, scales = quantize(kernel, weights)
-    assert np.isnan(scales).tolist() == [[True, True, False, False], [False, True, False, True]]
+    assert np.isnan(scales.view(np.float32)).tolist() == [
+        [True, True, False, False],
+        [False, True, False, True],
+    ]
 
 
 @on_the_reference_too
-@pytest.mark.parametrize(
-    ("peer", "recipe"),
-    [
-        ("deepgemm-block-ue8m0", RECIPES["ue8m0"]),
-        ("lmdeploy", replace(RECIPES["float"], floor=1e-6)),
-    ],
-)
-@pytest.mark.parametrize("case", ["probe", "edge"])
-def test_the_bytes_are_the_peers(quantize, peer, recipe, case):
-    result = quantize(replace(DEFAULT, recipe=recipe), getattr(golden, case)())
-    assert [golden.digest(array) for array in result] == golden.digests_of(peer)[case]
-
-
-@pytest.mark.parametrize("name", VERSIONS)
-def test_scales_too_small_for_the_integer_cast_equal_the_reference(quantize):
-    kernel = replace(DEFAULT, recipe=replace(DEFAULT.recipe, floor=2.0**-116))
-    weights = probe(kernel.dtype, 128, 128 * 255)
-    assert_same(quantize(kernel, weights), REFERENCE.quantize(kernel, weights))
-
-
-@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
-def test_a_block_of_zeros_gets_the_least_scale_of_its_recipe(recipe):
-    codes, scales = REFERENCE.quantize(replace(DEFAULT, recipe=recipe), np.zeros((2, 2), np.uint16))
-    assert not codes.any()
-    assert scales[0, 0] == recipe.least_scale > 0
+@pytest.mark.parametrize("peer", golden.PEERS)
+def test_the_bytes_are_the_peers(name, quantize, peer):
+    entry = golden.PEERS[peer]
+    kernel = Kernel(Dtype.BF16, parse_block(entry["block"]), ARITHMETIC[entry["recipe"]])
+    if name != "cuda-on-cpu":  # a thread for each CUDA thread is slow
+        assert [golden.digest(array) for array in quantize(kernel, golden.probe())] == entry[
+            "probe"
+        ]
+    if peer not in golden.DEFECTS:
+        assert [golden.digest(array) for array in quantize(kernel, golden.edge())] == entry["edge"]
+        return
+    codes, scales = quantize(kernel, golden.edge())
+    firsts = zip(scales[0, :: 128 // kernel.block.cols], codes[0].reshape(-1, 128), strict=True)
+    ours = [f"{scale:0{2 * scales.itemsize}x} {row[:8].tobytes().hex()}" for scale, row in firsts]
+    assert {
+        i: block for i, block in enumerate(ours) if block != entry["edge_blocks"][i]
+    } == golden.DEFECTS[peer]

@@ -77,3 +77,39 @@ def test_a_gpu_that_is_too_old_or_not_there_is_refused(driver, src, dst):
     assert_refused(src, dst, "There is no cuda:1", device="cuda:1")
     driver.major = 7
     assert_refused(src, dst, "is sm_70; the kernel needs sm_80", device="cuda")
+
+
+def test_several_gpus_share_the_work_and_write_the_cpus_folder(driver, tmp_path):
+    driver.count = 3
+    src = save(tmp_path / "large", {UP: gaussian(4096, 512)})
+    result = fp8convert.convert(
+        src, tmp_path / "gpus", device="cuda:0,2", threads=2, max_memory="2MB"
+    )
+    fp8convert.convert(src, tmp_path / "cpu", device="cpu")
+    assert contents(tmp_path / "gpus") == contents(tmp_path / "cpu")
+    assert result.device_detail.count("Emulator") == 2
+    assert {gpu for gpu, count in driver.launches.items() if count > 2} == {0, 2}  # 2 check it
+    assert not driver.memory
+
+
+def test_each_rank_takes_the_gpu_of_its_place_on_its_machine(driver, src, dst, monkeypatch):
+    driver.count = 2
+    for name, value in ("RANK", "0"), ("WORLD_SIZE", "1"), ("LOCAL_RANK", "3"):
+        monkeypatch.setenv(name, value)
+    fp8convert.convert(src, dst, device="cuda", rank="auto")
+    assert driver.launches.keys() == {1}
+
+
+def test_a_gpu_that_is_short_of_memory_says_what_to_lower(driver, src, dst):
+    driver.free = 2_000_000
+    assert_refused(src, dst, "out of memory. Lower --max-memory", device="cuda")
+    assert fp8convert.convert(src, dst, device="cuda", max_memory="1MB").written
+
+
+@pytest.mark.parametrize("scheme", ["tensor", "mx"])
+def test_cuda_converts_and_dequantizes_each_scheme_as_the_cpu_does(driver, tmp_path, scheme):
+    src = save(tmp_path / "small", {UP: gaussian(64, 1024)})
+    for device in "cuda", "cpu":
+        fp8convert.convert(src, tmp_path / device / "fp8", scheme=scheme, device=device)
+        fp8convert.dequantize(tmp_path / device / "fp8", tmp_path / device / "bf16", device=device)
+    assert contents(tmp_path / "cuda") == contents(tmp_path / "cpu")

@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from fp8convert import Fp8ConvertError
-from tests.quant.test_backends import DEFAULT, for_each_kernel
+from tests.quant.test_backends import DEFAULT, KERNELS, SPREAD
 
 nvrtc = pytest.importorskip("fp8convert.quant.nvrtc", exc_type=ModuleNotFoundError)
 
@@ -12,12 +14,13 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.mark.parametrize("arch", [80, 89, 90, 100])
-@for_each_kernel
-def test_the_kernel_compiles(kernel, arch):
-    code = nvrtc.cubin(nvrtc.Variant(kernel, arch, hardware_cast=arch >= 89))
-    assert code.startswith(b"\x7fELF")
-    assert b".text.quantize" in code
+@pytest.mark.parametrize(("arch", "inputs"), [(80, 1), (89, 384), (90, 1), (100, 384)])
+def test_the_kernels_compile(arch, inputs):
+    inverse = [replace(kernel, inverse=True) for kernel in (*KERNELS[::2], *SPREAD[1:4])]
+    for kernel in *KERNELS, *inverse, *SPREAD[arch % 3 :: 3]:
+        code = nvrtc.cubin(nvrtc.Variant(kernel, arch, arch >= 89, inputs))
+        assert code.startswith(b"\x7fELF")
+        assert b".text.kernel" in code
 
 
 def test_a_compiler_error_is_our_error():

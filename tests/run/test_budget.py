@@ -1,31 +1,32 @@
+import math
 import os
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp8convert.checkpoint.header import Tensor
-from fp8convert.planning.plan import Quantize
-from fp8convert.quant.backend import Dtype, Kernel
-from fp8convert.quant.recipes import BLOCK_COLS, BLOCK_ROWS, RECIPES, Block
+from fp8convert.quant.blocks import BLOCK_COLS, BLOCK_ROWS, CHANNEL, TENSOR, Block
 from fp8convert.run.budget import LEAST_MEMORY, Limits, make_budget, parse_limits, usable_cores
-from fp8convert.run.strips import buffer_needed, cut
+from fp8convert.run.tiles import Tiling
 
 
 @given(
     shape=st.tuples(st.integers(1, 600), st.integers(1, 1 << 22)),
-    block=st.builds(Block, st.sampled_from(BLOCK_ROWS), st.sampled_from(BLOCK_COLS)),
-    dtype=st.sampled_from(Dtype),
+    block=st.builds(Block, st.sampled_from(BLOCK_ROWS), st.sampled_from(BLOCK_COLS))
+    | st.sampled_from([CHANNEL, TENSOR]),
+    cost=st.integers(3, 13),
+    transposing=st.booleans(),
     limits=st.builds(Limits, st.integers(1, 256), st.integers(LEAST_MEMORY, 1 << 30)),
 )
-def test_strips_cover_any_weight_within_any_budget(shape, block, dtype, limits):
-    job = Quantize(Tensor("w", dtype.name, shape), Kernel(dtype, block, RECIPES["ue8m0"]), 0, 0)
-    budget = make_budget([job], limits, preferred_strip=3 << 19)
+def test_tiles_cover_any_weight_within_any_budget(shape, block, cost, transposing, limits):
+    tiling = Tiling(shape, block, cost, transposing=transposing)
+    budget = make_budget(tiling.buffer_wanted, limits, preferred_strip=3 << 19)
     assert 1 <= budget.threads <= limits.threads
     assert budget.threads * budget.buffer_bytes <= limits.memory
-    strips = list(cut(job, budget.strip_bytes, budget.buffer_bytes))
-    assert sum(strip.size for strip in strips) == job.tensor.size
-    assert max(buffer_needed(job.kernel, s.rows, s.cols) for s in strips) <= budget.buffer_bytes
+    sizes = [(tile.rows, tile.cols) for tile in tiling.tiles(budget)]
+    assert sum(rows * cols for rows, cols in sizes) == shape[0] * shape[1]
+    for rows, cols in set(sizes):
+        assert rows * cols * cost + 4 * math.prod(block.grid(rows, cols)) <= budget.buffer_bytes
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("max 100000", 64), ("250000 100000", 3), (None, 64)])

@@ -4,28 +4,13 @@ import itertools
 import json
 import os
 import shutil
-import signal
 from types import SimpleNamespace
 
 import pytest
 
 from fp8convert import Fp8ConvertError, convert
 from tests.checkpoints import UP, assert_refused, contents, decoder, read_json, save
-from tests.cli.process import run_after
-
-KILL_AT_STEP = """
-import itertools, os, signal, sys
-sys.dont_write_bytecode = True
-steps = itertools.count()
-def hook(event, _):
-    if event in ("os.rename", "os.remove", "os.rmdir") and next(steps) == {}:
-        os.kill(os.getpid(), signal.SIGKILL)
-sys.addaudithook(hook)
-"""
-
-
-def run_killed_at(step, *arguments):
-    return run_after(KILL_AT_STEP.format(step), "convert", *arguments).returncode == -signal.SIGKILL
+from tests.run.killing import run_killed_at
 
 
 def visible(folder):
@@ -61,11 +46,13 @@ def test_a_disk_that_is_too_small_is_refused_and_new_folders_go_again(src, dst, 
 
 
 @pytest.mark.parametrize("function", ["pwrite", "fsync"])
-def test_a_disk_that_fills_up_leaves_nothing(src, dst, monkeypatch, function):
+def test_a_disk_that_fills_up_before_a_shard_is_whole_leaves_nothing(
+    src, dst, monkeypatch, function
+):
     real, calls = getattr(os, function), itertools.count()
 
     def failing(*arguments):
-        if next(calls) > 3:
+        if next(calls) > 0:
             raise OSError(errno.ENOSPC, "No space left on device")
         return real(*arguments)
 
@@ -155,7 +142,7 @@ def test_a_kill_at_any_step_leaves_a_whole_model_or_none_and_a_rerun_mends_it(
         dst = tmp_path / f"killed-{step}"
         if replacing:
             shutil.copytree(old, dst)
-        if not run_killed_at(step, new, dst, *["--overwrite"] * replacing):
+        if not run_killed_at(step, new, dst, overwrite=replacing):
             break
         assert not (dst / "config.json").exists() or visible(dst) in whole
         convert(new, dst, overwrite=replacing)
@@ -164,7 +151,7 @@ def test_a_kill_at_any_step_leaves_a_whole_model_or_none_and_a_rerun_mends_it(
 
 
 def test_leftovers_of_other_options_or_another_source_need_overwrite(src, dst):
-    assert run_killed_at(2, src, dst)
+    assert run_killed_at(4, src, dst)
     assert_refused(src, dst, "--keep was [], and is now ['o_proj']", keep="o_proj")
     os.utime(src / "tokenizer.json", (1, 1))
     with pytest.raises(
@@ -175,7 +162,7 @@ def test_leftovers_of_other_options_or_another_source_need_overwrite(src, dst):
 
 
 def test_files_that_a_user_adds_to_a_killed_runs_folder_are_not_taken_for_leftovers(src, dst):
-    assert run_killed_at(2, src, dst)
+    assert run_killed_at(4, src, dst)
     (dst / "config.json").write_text("mine")
     assert_refused(src, dst, "such as config.json", overwrite=True)
 
@@ -198,5 +185,14 @@ def test_a_version_1_manifest_and_record_are_understood(tmp_path, dst):
     record.write_text(json.dumps(manifest | {"source_files": stamps}))
     (dst / "model.safetensors").write_text("moved up before the kill")
     assert convert(src, dst).written
+
+    # Version 1 wrote no card, and for some families fewer spellings into the skip list.
     (dst / "fp8convert.json").write_text(json.dumps(manifest, indent=2) + "\n")
+    (dst / "README.md").unlink()
+    config = read_json(dst / "config.json")
+    config["quantization_config"]["modules_to_not_convert"].pop()
+    (dst / "config.json").write_text(json.dumps(config))
     assert not convert(src, dst).written
+    assert_refused(src, dst, "--format was fp8", format="compressed-tensors")
+    (dst / "config.json").write_text(json.dumps(config | {"rope_theta": 1}))
+    assert_refused(src, dst, "config.json is missing or differs")

@@ -1,0 +1,63 @@
+"""Several sources as one set of files, for the commands that read more than one."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from threading import Event
+
+from fp8convert.checkpoint.files import Files
+from fp8convert.checkpoint.reader import Reader, Span
+from fp8convert.checkpoint.source import Source, read_source
+
+
+class JoinedFiles(Files):
+    """The first source's files keep their names. Another's are /1/NAME, /2/NAME and so on."""
+
+    def __init__(self, first: Files) -> None:
+        self.origin = first.origin
+        self.sizes, self.members = dict(first.sizes), [first]
+
+    def add(self, other: Files) -> Source:
+        prefix = f"/{len(self.members)}/"
+        self.members.append(other)
+        self.sizes |= {prefix + name: size for name, size in other.sizes.items()}
+        source = read_source(other)
+        shards = {
+            prefix + name: [tensor._replace(file=prefix + name) for tensor in tensors]
+            for name, tensors in source.shards.items()
+        }
+        return replace(source, shards=shards)
+
+    def _place(self, name: str) -> tuple[Files, str]:
+        if not name.startswith("/"):
+            return self.members[0], name
+        _, number, name = name.split("/", 2)
+        return self.members[int(number)], name
+
+    def _by_member(self, names: Collection[str]) -> Iterator[tuple[Files, list[str]]]:
+        places = [self._place(name) for name in names]
+        for member in self.members:
+            if own := [name for files, name in places if files is member]:
+                yield member, own
+
+    def label(self, name: str = "") -> str:
+        files, name = self._place(name)
+        return files.label(name)
+
+    def remote_bytes(self, names: Collection[str]) -> int:
+        return sum(member.remote_bytes(own) for member, own in self._by_member(names))
+
+    def stamp(self, name: str) -> str:
+        files, name = self._place(name)
+        return files.stamp(name)
+
+    def open(self, name: str, spans: Sequence[Span] = (), stop: Event | None = None) -> Reader:
+        files, name = self._place(name)
+        return files.open(name, spans, stop)
+
+    def prepare(self, names: Collection[str], *, progress: bool) -> None:
+        for member, own in self._by_member(names):
+            member.prepare(own, progress=progress)
+
+    def check_unchanged(self, names: Collection[str]) -> None:
+        for member, own in self._by_member(names):
+            member.check_unchanged(own)

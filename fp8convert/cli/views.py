@@ -1,0 +1,238 @@
+"""Each command's result as people read it, under the command's name."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from fp8convert.cli.output import print_line, print_table
+from fp8convert.messages import printable
+from fp8convert.sizes import format_size
+
+if TYPE_CHECKING:
+    import fp8convert
+    from fp8convert.engines.support import EngineSupport
+
+_GOOD, _BAD, _MIDDLING = "bold green", "bold red", "bold yellow"
+_MOST_SHOWN = 10
+
+
+def _facts(**facts: str) -> None:
+    for name, text in facts.items():
+        print(f"  {name:<8} {printable(text)}")
+
+
+def _sizes(before: int, after: int) -> str:
+    return f"{format_size(before)} to {format_size(after)} ({after / max(before, 1):.0%})"
+
+
+def _encoding(result: fp8convert.ConvertResult | fp8convert.PlanResult) -> str:
+    rows, cols = result.block
+    groups = f"in {rows}x{cols} blocks" if cols > 0 else f"per {result.scheme}"
+    return f"e4m3 {groups}, recipe {result.recipe}, {result.scale_dtype} scales, as {result.format}"
+
+
+def _written(verb: str, result: fp8convert.ConvertResult | fp8convert.DequantizeResult) -> None:
+    if result.written:
+        print_line(verb, _GOOD, f"{result.source} to {result.destination}")
+    else:
+        print_line("Unchanged:", _GOOD, f"{result.destination} already holds this output")
+
+
+def _more(count: int) -> None:
+    if count > _MOST_SHOWN:
+        print(f"  and {count - _MOST_SHOWN:,} more; --json lists them all")
+
+
+def convert(result: fp8convert.ConvertResult) -> None:
+    if not result.complete:
+        text = (
+            f"this rank's share of {result.destination} is written; the last rank to finish commits"
+        )
+        print_line("Not complete yet:", _MIDDLING, text)
+        return
+    _written("Converted", result)
+    threads = f"{result.threads} thread{'s' * (result.threads > 1)}"
+    _facts(
+        tensors=f"{result.tensors_quantized} quantized, {result.tensors_kept} kept",
+        format=_encoding(result),
+        size=_sizes(result.source_bytes, result.output_bytes),
+        time=f"{result.seconds:.2f} s",
+        device=f"{result.device} ({result.device_detail}), {threads}",
+    )
+    if result.upload:
+        upload(result.upload)
+
+
+def dequantize(result: fp8convert.DequantizeResult) -> None:
+    _written("Dequantized", result)
+    _facts(
+        tensors=f"{result.tensors_dequantized} back in bf16",
+        size=_sizes(result.source_bytes, result.output_bytes),
+        time=f"{result.seconds:.2f} s",
+    )
+
+
+def plan(result: fp8convert.PlanResult) -> None:
+    family = (
+        f"{result.family or 'no model_type'}{'' if result.family_known else ', by general rules'}"
+    )
+    shards = f"{result.shards} shard{'s' * (result.shards > 1)}"
+    print_line("Plan for", _GOOD, f"{result.source} ({family})")
+    print()
+    print_table(
+        ("tensors", "count", "action", "before", "after", "why"),
+        (
+            (
+                g.name,
+                str(g.count),
+                g.action,
+                format_size(g.source_bytes),
+                format_size(g.output_bytes),
+                "GUESS: " * g.guess + g.reason,
+            )
+            for g in result.groups
+        ),
+    )
+    print()
+    _facts(
+        tensors=f"{result.tensors_quantized} quantized, {result.tensors_kept} kept",
+        format=_encoding(result),
+        size=_sizes(result.source_bytes, result.output_bytes),
+        disk=f"{format_size(result.output_bytes)} for {shards} and the side files",
+    )
+    _engines(result.engines)
+    for label, texts in ("note:", result.notes), ("warning:", result.warnings):
+        for text in texts:
+            print_line(label, _MIDDLING, text)
+
+
+def _engines(engines: Sequence[EngineSupport]) -> None:
+    def remark(one: EngineSupport) -> str:
+        # The largest size is the one that --tp adds, or the least likely to work.
+        blocked = [f"not {size}: {text}" for size, text in one.blocked.items()]
+        return "; ".join(filter(None, dict.fromkeys([one.reason, *blocked[:1], *blocked[-1:]])))
+
+    print()
+    print_table(
+        ("engine", "loads", "tensor parallel", "why not"),
+        (
+            (
+                e.engine,
+                "yes" if e.loads else "no",
+                ", ".join(map(str, e.tensor_parallel)),
+                remark(e),
+            )
+            for e in engines
+        ),
+    )
+    print()
+
+
+def diff(result: fp8convert.DiffResult) -> None:
+    from fp8convert.reports.cells import COLUMNS, cells, counts, headline
+
+    print_line(f"{headline(result)}:", _GOOD if result.ok else _BAD, result.summary)
+    _facts(A=result.a, B=result.b, tensors=counts(result) or "none", time=f"{result.seconds:.2f} s")
+    if result.structure:
+        print("\nStructure")
+        for difference in result.structure[:_MOST_SHOWN]:
+            print(f"  {printable(difference.text)}")
+        _more(len(result.structure))
+    if worst := [tensor for tensor in result.tensors if tensor.verdict != "bytes"]:
+        print()
+        print_table(COLUMNS, map(cells, worst[:_MOST_SHOWN]))
+        _more(len(worst))
+    for explanation in result.explanations:
+        print(f"\n{printable(explanation.text)}")
+        if explanation.command:
+            print(f"  {printable(explanation.command)}")
+
+
+def verify(result: fp8convert.VerifyResult) -> None:
+    against = f" against {result.source}" if result.source else ""
+    errors = sum(finding.severity == "error" for finding in result.findings)
+    outcome = "is sound" if result.ok else f"has {errors:,} error{'s' * (errors > 1)}"
+    text = f"{result.checkpoint} {outcome}; {result.tensors_checked:,} tensors checked{against}"
+    print_line("Passed:" if result.ok else "Failed:", _GOOD if result.ok else _BAD, text)
+    for (check, effect), count in Counter(
+        (one.check, one.effect) for one in result.findings
+    ).items():
+        alike = [finding for finding in result.findings if finding.check == check]
+        print()
+        for finding in alike[:_MOST_SHOWN]:
+            print_line(
+                f"{finding.severity}:",
+                _BAD if finding.severity == "error" else _MIDDLING,
+                finding.text,
+            )
+        _more(count)
+        _facts(effect=effect, fix=alike[0].fix)
+    if result.engines:
+        _engines(result.engines)
+
+
+def eval(result: fp8convert.EvalResult) -> None:
+    def figure(value: float | None, form: str) -> str:
+        return "not finite" if value is None else format(value, form)
+
+    what = "weights and activations" if result.activations else "weights"
+    text = f"{result.checkpoint} against {result.source}, with FP8 {what}"
+    print_line("Passed:" if result.ok else "Failed:", _GOOD if result.ok else _BAD, text)
+    print(f"  KL          {figure(result.kl, '.5f')} nats")
+    print(f"  top-1       {figure(result.top1, '.1%')} of {result.tokens:,} tokens agree")
+    print(
+        f"  perplexity  {figure(result.perplexity, '.3f')}; the source's is "
+        f"{figure(result.source_perplexity, '.3f')}"
+    )
+    for failure in result.failures:
+        print_line("failed:", _BAD, failure)
+
+
+def upload(result: fp8convert.UploadResult) -> None:
+    verb = "Would upload to" if result.dry_run else "Uploaded to" if result.commit else "Unchanged:"
+    print_line(
+        verb,
+        _GOOD,
+        f"{result.repo} ({'new, ' * result.created}{'private' if result.private else 'public'})",
+    )
+    counts = (
+        f"{len(result.uploaded)} new or changed ({format_size(result.uploaded_bytes)}), "
+        f"{len(result.unchanged)} unchanged"
+    )
+    _facts(
+        files=counts,
+        **{"deleted": ", ".join(result.deleted)} if result.deleted else {},
+        url=result.url,
+    )
+
+
+def recipes(result: fp8convert.RecipesResult) -> None:
+    def lower_end(floor: float | None, zero: float | None) -> str:
+        return ", ".join(
+            [f"a >= {floor or 0:.3g}"] * bool(floor) + [f"a = 0: s = {zero or 0:g}"] * bool(zero)
+        )
+
+    print_table(
+        ("recipe", "formula", "floor", "stores", "evidence", "the bytes of"),
+        (
+            (r.name, r.formula, lower_end(r.floor, r.zero_scale), r.scale_dtype, r.evidence, r.tool)
+            for r in result.recipes
+        ),
+    )
+    print(
+        "\na: a block's largest magnitude; s: its scale; w: a weight; Q: the cast to e4m3; bf: "
+        "rounding to bf16"
+        "\nchecked: against what the tool itself wrote; read: from its source only; unconfirmed: "
+        "from others' reports"
+    )
+
+
+def doctor(result: fp8convert.DoctorResult) -> None:
+    print_table(
+        ("back end", "self-check", "detail"),
+        ((c.device, c.status, c.detail) for c in result.backends),
+    )
+    print()
+    print_table(("package", "version"), result.versions.items())

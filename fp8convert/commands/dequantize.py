@@ -1,0 +1,66 @@
+"""`dequantize`: an FP8 checkpoint back to bf16, through the same pipeline as `convert`."""
+
+import os
+import time
+from dataclasses import dataclass
+
+from fp8convert.checkpoint.documents import Document
+from fp8convert.checkpoint.joined import JoinedFiles
+from fp8convert.checkpoint.source import read_source
+from fp8convert.commands.execution import Execution, carry_out
+from fp8convert.commands.locate import locate
+from fp8convert.commands.options import PathLike, parse_shard_size, read_rules
+from fp8convert.commands.progress import Progress
+from fp8convert.formats.inventory import Inventory
+from fp8convert.planning.dequantization import plan_dequantization
+
+
+@dataclass(frozen=True, kw_only=True)
+class DequantizeResult:
+    source: str
+    revision: str | None
+    destination: str
+    written: bool
+    tensors_dequantized: int
+    source_bytes: int
+    output_bytes: int
+    seconds: float
+    device: str
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def dequantize(
+    src: PathLike,
+    dst: PathLike,
+    *,
+    rules: PathLike | Document | None = None,
+    max_shard_size: int | str | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    max_memory: int | str | None = None,
+    download: bool = False,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> DequantizeResult:
+    """Write the FP8 checkpoint `src` as bf16 into `dst`. The options are those of `convert`."""
+    start, report = time.perf_counter(), Progress(progress)
+    how = Execution.parse(dst, device, threads, max_memory, overwrite)
+    shard_size, own_rules = parse_shard_size(max_shard_size), read_rules(rules)
+    files = JoinedFiles(locate(src, download))
+    model = Inventory(read_source(files.members[0]), own_rules)
+    plan = plan_dequantization(model, shard_size)
+    outcome = carry_out(plan, files, how, report)
+    return DequantizeResult(
+        source=os.fspath(src),
+        revision=files.origin.revision,
+        destination=os.fspath(dst),
+        written=outcome.written,
+        tensors_dequantized=len(model.quantized),
+        source_bytes=sum(files.sizes[name] for name in plan.source_files),
+        output_bytes=plan.output_bytes,
+        seconds=round(time.perf_counter() - start, 3),
+        device=outcome.device,
+        notes=report.texts(warnings=False),
+        warnings=report.texts(warnings=True),
+    )

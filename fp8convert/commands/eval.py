@@ -1,0 +1,141 @@
+"""`eval`: how much an FP8 model's predictions differ from its source's."""
+
+import math
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp8convert.checkpoint.documents import Document
+from fp8convert.checkpoint.joined import JoinedFiles
+from fp8convert.checkpoint.source import read_source
+from fp8convert.commands.locate import locate
+from fp8convert.commands.options import PathLike, read_rules
+from fp8convert.commands.progress import Progress
+from fp8convert.commands.user_files import read_text
+from fp8convert.comparing.pairs import pair_up
+from fp8convert.errors import Fp8ConvertError
+from fp8convert.formats.inventory import Inventory
+from fp8convert.messages import Note
+
+_BUILT_IN_TEXT = Path(__file__).parents[1] / "inference" / "sample.txt"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalResult:
+    ok: bool  # the figures are numbers, and within the thresholds
+    checkpoint: str
+    source: str
+    tokens: int  # that were predicted
+    activations: bool
+    dtype: str  # in which both models ran
+    # Each is None if it is not a finite number.
+    kl: float | None  # the mean divergence from the source's predictions, in nats
+    top1: float | None  # the share of tokens for which both have the same first choice
+    source_perplexity: float | None
+    perplexity: float | None
+    failures: tuple[str, ...]
+    seconds: float
+    notes: tuple[str, ...]
+
+
+def eval(
+    checkpoint: PathLike,
+    *,
+    source: PathLike,
+    text: PathLike | None = None,
+    max_tokens: int = 2048,
+    activations: bool = False,
+    max_kl: float | None = None,
+    min_top1: float | None = None,
+    max_perplexity_ratio: float | None = None,
+    rules: PathLike | Document | None = None,
+    download: bool = False,
+    progress: bool = False,
+) -> EvalResult:
+    """Run an FP8 checkpoint and its source on a text, on the CPU, one after the other.
+
+    Args:
+        checkpoint: A folder, a .safetensors file, or a Hub id with an optional `@revision`.
+        source: Its bf16 model, whose tokenizer is used.
+        text: A text file. By default a short built-in text.
+        max_tokens: Use at most this many of the text's.
+        activations: Quantize each FP8 layer's input too, as an engine would.
+        max_kl, min_top1, max_perplexity_ratio: Thresholds that the result must meet to be `ok`.
+
+    The other options are those of `convert`.
+    """
+    start, report, own_rules = time.perf_counter(), Progress(progress), read_rules(rules)
+    if max_tokens < 2 or not 0 <= (min_top1 or 0) <= 1:
+        raise Fp8ConvertError(
+            "Give --max-tokens of 2 or more, and --min-top1 as a share from 0 to 1."
+        )
+    words = read_text(text or _BUILT_IN_TEXT)
+    files = JoinedFiles(locate(source, download))
+    base = Inventory(read_source(files.members[0]), own_rules)
+    fp8 = Inventory(files.add(locate(checkpoint, download)), own_rules)
+    if not fp8.quantized:
+        raise Fp8ConvertError(
+            f"{checkpoint} has no FP8 weight. Give the FP8 model first, and the bf16 one as "
+            "--source."
+        )
+    fp8.refuse_faults()
+    for difference in (one for one in pair_up(base, fp8)[1] if one.kind == "shape"):
+        raise Fp8ConvertError(
+            f"With the source as A: {difference.text} Give the source of this model."
+        )
+
+    from fp8convert.inference import loading, scoring
+
+    vocabulary = max(tensor.shape[0] for tensor in base.tensors.values() if len(tensor.shape) == 2)
+    predictions = 4 * vocabulary * (min(max_tokens, len(words)) + 4 * loading.WINDOW)
+    dtype = loading.choose_dtype(base, beside=predictions)
+    windows, more = loading.windows_of(words, files.members[0], max_tokens)
+    report.add(
+        [Note(f"Only the text's first {max_tokens:,} tokens are used; --max-tokens sets that.")]
+        * more
+    )
+    files.prepare([*base.source.shards, *fp8.source.shards], progress=report.on_terminal)
+
+    report.say("running the source")
+    theirs = scoring.predict(loading.load_model(files, base, dtype), windows)
+    report.say("running the FP8 model")
+    model = loading.load_model(files, fp8, dtype)
+    if activations:
+        scoring.quantize_activations(model, fp8)
+    tokens, *figures = scoring.score(model, windows, theirs)
+
+    kl, top1, source_perplexity, perplexity = figures
+    ratio = perplexity / source_perplexity
+    checks = (
+        (all(map(math.isfinite, figures)), "A model gave NaN or infinity."),
+        (max_kl is None or kl <= max_kl, f"The KL divergence, {kl:.4g}, is above {max_kl}."),
+        (
+            min_top1 is None or top1 >= min_top1,
+            f"The top-1 agreement, {top1:.4g}, is below {min_top1}.",
+        ),
+        (
+            max_perplexity_ratio is None or ratio <= max_perplexity_ratio,
+            f"The perplexity is {ratio:.4g} times the source's, above {max_perplexity_ratio}.",
+        ),
+    )
+    failures = tuple(text for passed, text in checks if not passed)
+    return EvalResult(
+        ok=not failures,
+        checkpoint=os.fspath(checkpoint),
+        source=os.fspath(source),
+        tokens=int(tokens),
+        activations=activations,
+        dtype=dtype.name,
+        kl=_finite(kl),
+        top1=_finite(top1),
+        source_perplexity=_finite(source_perplexity),
+        perplexity=_finite(perplexity),
+        failures=failures,
+        seconds=round(time.perf_counter() - start, 3),
+        notes=report.texts(warnings=False),
+    )
+
+
+def _finite(figure: float) -> float | None:
+    return figure if math.isfinite(figure) else None

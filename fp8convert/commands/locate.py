@@ -1,0 +1,28 @@
+"""What a source argument means. A path that exists wins over a Hub id."""
+
+import os
+import re
+from pathlib import Path
+
+from fp8convert.checkpoint.files import Files
+from fp8convert.checkpoint.local import LocalFiles
+from fp8convert.errors import Fp8ConvertError, explained
+
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?<!\.safetensors)(?:@(\S+))?", re.ASCII)
+
+
+def locate(source: str | os.PathLike[str], download: bool = False) -> Files:
+    text = os.fspath(source)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
+    with explained(f"read {text}"):
+        if text and path.exists():
+            return LocalFiles(path)
+    if isinstance(source, str) and (hub_id := _HUB_ID.fullmatch(text)):
+        # Imported here, so that a local source neither waits for the client nor can use it.
+        from fp8convert.hub.files import open_hub
+
+        return open_hub(hub_id[1], hub_id[2], download)
+    raise Fp8ConvertError(
+        f"'{text}' is neither a path nor a Hub repo. Check the spelling: a source is a folder, "
+        "a .safetensors file, or ORG/NAME with an optional @REVISION."
+    )

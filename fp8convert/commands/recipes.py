@@ -1,0 +1,38 @@
+"""`recipes`: each recipe's arithmetic, and why we believe that it is its tool's."""
+
+from dataclasses import dataclass
+
+from fp8convert.quant.recipes import RECIPES
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeInfo:
+    name: str
+    tool: str  # whose bytes it gives
+    formula: str
+    floor: float | None  # a smaller largest magnitude counts as this
+    zero_scale: float | None  # the scale of a block of zeros, where no floor gives it one
+    scale_dtype: str
+    evidence: str  # checked, read, unconfirmed or own
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipesResult:
+    recipes: tuple[RecipeInfo, ...]
+
+
+def recipes() -> RecipesResult:
+    """List the recipes."""
+    rows = (
+        RecipeInfo(
+            name=recipe.name,
+            tool=recipe.tool,
+            formula=recipe.arithmetic.formula,
+            floor=recipe.arithmetic.floor or None,
+            zero_scale=recipe.arithmetic.zero_scale or None,
+            scale_dtype=str(recipe.arithmetic.scale_dtype),
+            evidence=recipe.evidence.value,
+        )
+        for recipe in RECIPES.values()
+    )
+    return RecipesResult(recipes=tuple(rows))

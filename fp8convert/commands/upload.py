@@ -1,0 +1,141 @@
+"""`upload`: a verified FP8 checkpoint into a Hub repo, in one commit."""
+
+import os
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fp8convert.checkpoint.documents import CARD, CONFIG, INDEX, MANIFEST
+from fp8convert.checkpoint.local import LocalFiles
+from fp8convert.checkpoint.side_files import is_weights
+from fp8convert.checkpoint.source import read_source
+from fp8convert.commands.options import PathLike
+from fp8convert.commands.progress import Progress
+from fp8convert.errors import Fp8ConvertError, explained
+from fp8convert.formats.config import quantization_config, read_declared
+from fp8convert.messages import Note
+
+if TYPE_CHECKING:  # the Hub's client is slow to import, and `convert` imports this module
+    from fp8convert.hub.publishing import Head, Repo
+
+
+@dataclass(frozen=True, kw_only=True)
+class UploadResult:
+    repo: str
+    url: str  # of the commit or the pull request, or else of the repo
+    commit: str | None  # None in a dry run, and if the repo held these files already
+    private: bool
+    created: bool  # the repo is new, or in a dry run would be
+    dry_run: bool
+    uploaded: tuple[str, ...]
+    unchanged: tuple[str, ...]
+    deleted: tuple[str, ...]  # stale shards
+    uploaded_bytes: int
+    seconds: float
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def open_repo(
+    name: str, revision: str | None = None, create_pr: bool = False, replace: bool = False
+) -> tuple["Repo", "Head"]:
+    """Fails unless an upload may go there. Nothing is created."""
+    from fp8convert.hub.publishing import Repo
+
+    repo = Repo(name, revision, create_pr)
+    head = repo.head()
+    has_weights = any(is_weights(name) for name in head.files)
+    if has_weights and not replace and not read_declared(quantization_config(head.config)):
+        raise Fp8ConvertError(
+            f"{repo.name} holds a model that is not FP8, perhaps the source. Choose another repo, "
+            "or run `fp8convert upload` with --replace."
+        )
+    return repo, head
+
+
+def upload(
+    folder: PathLike,
+    repo: str,
+    *,
+    public: bool = False,
+    revision: str | None = None,
+    create_pr: bool = False,
+    replace: bool = False,
+    dry_run: bool = False,
+    progress: bool = False,
+) -> UploadResult:
+    """Verify an FP8 checkpoint, and publish it in one commit. Run again, it sends what is missing.
+
+    Args:
+        folder: The checkpoint.
+        repo: A Hub id. A missing repo is created.
+        public: Make a new repo public. An existing one keeps its visibility.
+        revision: The branch, which is created if it is missing.
+        create_pr: Open a pull request in place of a commit on the branch.
+        replace: Allow this to replace a model that is not FP8.
+        dry_run: Say what would be sent and deleted, and change nothing.
+        progress: Show notes and progress on stderr.
+    """
+    from fp8convert.commands.verify import verify
+    from fp8convert.hub.publishing import LocalFile, differing
+
+    start, report = time.perf_counter(), Progress(progress)
+    path = Path(os.path.expanduser(folder))  # noqa: PTH111 (Path's raises for an unknown user)
+    if not path.is_dir():
+        raise Fp8ConvertError(f"{folder} is not a folder. Give the output of `fp8convert convert`.")
+    target, head = open_repo(repo, revision, create_pr, replace)
+    local = LocalFiles(path)
+    for finding in verify(path, progress=progress).findings:
+        if finding.severity == "error":
+            raise Fp8ConvertError(
+                f"{folder} is not uploaded. {finding.text} {finding.fix} `fp8convert verify` says "
+                "more."
+            )
+        report.add([Note(finding.text, warning=True)])
+    source, created = read_source(local), not target.exists
+    report.add(source.notes)
+    if public and not created and target.private:
+        report.add(
+            [
+                Note(
+                    f"{target.name} exists and stays private; change that in its settings.",
+                    warning=True,
+                )
+            ]
+        )
+
+    names = sorted(
+        {*source.shards, *source.side_files, *{CARD, CONFIG, INDEX, MANIFEST} & local.sizes.keys()}
+    )
+    with explained(f"read {folder}"):
+        files = {name: LocalFile(name, path / name) for name in names}
+        changed = {name: files[name] for name in differing(files, head)}
+    stale, size = sorted(head.shards - files.keys()), sum(file.size for file in changed.values())
+    commit, url = None, target.url
+    if not dry_run:
+        target.create(public)
+        head = target.head() if created else head
+        if changed or stale:
+            with report.counting("uploading", size) as advance:
+                unchanged = partial(local.check_unchanged, names)
+                commit, url = target.commit(
+                    head, changed, stale, advance, unchanged, report.on_terminal
+                )
+            target.check(commit, files, stale)
+    return UploadResult(
+        repo=target.name,
+        url=url,
+        commit=commit,
+        private=target.private if target.exists else not public,
+        created=created,
+        dry_run=dry_run,
+        uploaded=tuple(changed),
+        unchanged=tuple(name for name in names if name not in changed),
+        deleted=tuple(stale),
+        uploaded_bytes=size,
+        seconds=round(time.perf_counter() - start, 3),
+        notes=report.texts(warnings=False),
+        warnings=report.texts(warnings=True),
+    )

@@ -1,0 +1,102 @@
+"""The recipes that may have made an FP8 checkpoint, and which of them still fit."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from fp8convert.quant.arithmetic import Arithmetic, CodeRule, Rounding, ScaleDtype, ScaleRule
+from fp8convert.quant.backend import Backend, Bits, Bytes, Dtype, Kernel
+from fp8convert.quant.blocks import CHANNEL, TENSOR, Block
+from fp8convert.quant.cpu import same_bytes
+from fp8convert.quant.recipes import RECIPES, Recipe, recipe_named, recipe_of
+
+_FLOORS = ({"floor": floor} for floor in (1e-4, 1e-6, 1e-8, 1e-10, 1e-12))
+_LOWER_ENDS: tuple[dict[str, Any], ...] = (*_FLOORS, {"zero_scale": 1.0}, {"zero_scale": 2.0**-7})
+_ABOVE_FLOORS = 2.0**-21  # no floor above gives a scale as large as this
+
+
+def all_recipes(dtype: ScaleDtype, block: Block) -> Iterator[Recipe]:
+    """Those whose scales `dtype` holds: the named ones, then every other sound combination."""
+    named = [recipe for recipe in RECIPES.values() if recipe_named(recipe.name, block) is recipe]
+    named.sort(key=lambda recipe: recipe.arithmetic.scale_dtype != dtype)
+    parts = product(ScaleRule, CodeRule, Rounding, _LOWER_ENDS)
+    combinations = (
+        Arithmetic(scale, code, rounding, **end) for scale, code, rounding, end in parts
+    )
+    taken = {replace(recipe.arithmetic, scale_dtype=ScaleDtype.FP32) for recipe in named}
+    for recipe in (
+        *named,
+        *(recipe_of(one) for one in combinations if one.is_sound and one not in taken),
+    ):
+        if dtype in recipe.arithmetic.exact_dtypes:
+            yield replace(recipe, arithmetic=replace(recipe.arithmetic, scale_dtype=dtype))
+
+
+class Candidates:
+    """Any number of threads may test tiles at once."""
+
+    def __init__(self, recipes: Sequence[Recipe], block: Block) -> None:
+        self.recipes, self._block = recipes, CHANNEL if block == TENSOR else block
+        self.best = recipes[0]
+        self.ruled_out: set[str] = set()
+        # Recipes with the same rules differ only in blocks that are all but zero.
+        self._alike = defaultdict[tuple[int, ...], list[Recipe]](list)
+        for recipe in recipes:
+            one = recipe.arithmetic
+            self._alike[one.scale_rule, one.code_rule, one.rounding].append(recipe)
+
+    @property
+    def fitting(self) -> list[Recipe]:
+        return [recipe for recipe in self.recipes if recipe.name not in self.ruled_out]
+
+    def classes(self, scales: Bits) -> Iterator[list[Recipe]]:
+        """Groups of recipes, of which all or none give a tile that has these stored scales."""
+        values = self.best.arithmetic.scale_dtype.widen(scales)
+        plain = values.min() >= _ABOVE_FLOORS and not np.any((values == 1) | (values == 2.0**-7))
+        for alike in self._alike.values():
+            members = [recipe for recipe in alike if recipe.name not in self.ruled_out]
+            yield from ([members] if plain and members else ([recipe] for recipe in members))
+
+    def apply(
+        self,
+        recipe: Recipe,
+        backend: Backend,
+        dtype: Dtype,
+        weights: Bits,
+        amax: float | None,
+        codes: Bytes,
+    ) -> Bits:
+        """Fills `codes`, and returns the scales."""
+        kernel = Kernel(dtype, self._block, recipe.arithmetic)
+        scales = np.empty(self._block.grid(*weights.shape), kernel.scale_bits)
+        backend.run(kernel, weights, codes, scales, amax)
+        return scales
+
+    def test(
+        self,
+        backend: Backend,
+        dtype: Dtype,
+        weights: Bits,
+        amax: float | None,
+        theirs: tuple[Bytes, Bits],
+        codes: Bytes,
+    ) -> Bits | None:
+        """Rules out what does not give their tile. Unless the best recipe gives it, this returns
+        that recipe's scales, and leaves its codes in `codes`.
+        """
+        best_fits = False
+        for members in self.classes(theirs[1]):
+            scales = self.apply(members[0], backend, dtype, weights, amax, codes)[: len(theirs[1])]
+            if same_bytes(codes, theirs[0]) and same_bytes(scales, theirs[1]):
+                best_fits |= any(recipe is self.best for recipe in members)
+            else:
+                self.ruled_out.update(recipe.name for recipe in members)
+        return (
+            None
+            if best_fits
+            else self.apply(self.best, backend, dtype, weights, amax, codes)[: len(theirs[1])]
+        )

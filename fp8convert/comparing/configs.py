@@ -1,0 +1,57 @@
+"""How two `quantization_config`s differ in what they mean, whatever their spelling."""
+
+import re
+from collections.abc import Iterator
+
+from fp8convert.comparing.pairs import Difference
+from fp8convert.engines.engines import ENGINES
+from fp8convert.engines.support import Cause, Judge
+from fp8convert.formats.declared import FP8
+from fp8convert.formats.inventory import Inventory
+from fp8convert.planning.like import experts_layout_of
+
+
+def config_differences(a: Inventory, b: Inventory) -> Iterator[Difference]:
+    if not (a.quantized and b.quantized):
+        return
+    ours, theirs = _meaning(a), _meaning(b)
+    for key in ours.keys() & theirs.keys():
+        if ours[key] != theirs[key]:
+            kind = "layout" if key in ("format", "layout of experts") else "config"
+            text = f"The {key} is {ours[key]} in A, and {theirs[key]} in B."
+            yield Difference(kind=kind, tensor=None, text=text)
+    misread = _misread(a), _misread(b)
+    for side, mine, other in ("A", *misread), ("B", *misread[::-1]):
+        for name in mine.keys() - other.keys():
+            yield Difference(kind="skip_list", tensor=name, text=f"In {side}, {mine[name]}.")
+
+
+def _meaning(model: Inventory) -> dict[str, object]:
+    declared, config = model.declared, model.quantization or {}
+    if declared is None:
+        return {"quantization_config": "missing or unknown"}
+    meaning: dict[str, object] = {
+        "quantization_config": "there",
+        "format": declared.format,
+        "block": str(declared.block),
+        "KV cache": declared.kv_cache or "not FP8",
+        "layout of experts": experts_layout_of(model),
+    }
+    if declared.format == FP8:
+        meaning["scale_fmt"] = "ue8m0" if declared.powers_of_two else "absent"
+        meaning["activation_scheme"] = config.get("activation_scheme")
+        meaning["fmt"] = re.sub(r"^float8_|fn$", "", str(config.get("fmt", "e4m3")))
+    return meaning
+
+
+def _misread(model: Inventory) -> dict[str | None, str]:
+    """The modules that some engine would build in the wrong precision."""
+    if model.declared is None:
+        return {}
+    judge = Judge(model, model.declared)
+    return {
+        obstacle.tensor: f"as {name} reads it, {obstacle.text}"
+        for name, engine in reversed(ENGINES.items())
+        for obstacle in judge.obstacles(engine)
+        if obstacle.cause is Cause.SKIP_LIST
+    }

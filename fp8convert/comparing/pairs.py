@@ -1,0 +1,153 @@
+"""Two checkpoints' matrices, paired whatever their sharding, format and expert layout."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fp8convert.checkpoint.header import Tensor
+from fp8convert.checkpoint.matrix import Matrix
+from fp8convert.formats.inventory import CODES, Inventory, Weight
+from fp8convert.model.names import Patterns
+from fp8convert.planning.selection import check_patterns
+
+SAMPLED_WEIGHTS = 1 << 22  # of one tensor, at most
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """One way in which two checkpoints differ, that their headers and configs show."""
+
+    # only_in_a, only_in_b, shape, dtype, quantized, unreadable, config, layout or skip_list
+    kind: str
+    tensor: str | None
+    text: str
+
+
+class Pair(NamedTuple):
+    a: Weight | None  # None if `b` is only to be scanned
+    b: Weight
+    rows: range | None = None  # the part to read, if not all; of a flat tensor, its items
+
+    @property
+    def length(self) -> int:
+        """What `rows` is a part of."""
+        return self.b.values.cols if is_flat(self.b) else self.b.values.rows
+
+
+def weights_of(model: Inventory, other: Inventory | None = None) -> dict[str, Weight]:
+    """Every tensor that can be read: as matrices if it is one, or FP8 on either side; else flat."""
+    faults, weights = model.faults(), dict[str, Weight]()
+    split = model.can_split() and (other is None or other.can_split())
+    for name, tensor in model.tensors.items():
+        if name in faults:
+            continue
+        twin = other.tensors.get(name, tensor) if other else tensor
+        stacked = len(tensor.shape) > 2 and (
+            CODES in (tensor.dtype, twin.dtype) or _splits(model, tensor)
+        )
+        if stacked or (len(tensor.shape) == 2 and tensor.dtype[:2] not in ("F4", "F6")):
+            weights.update((weight.name, weight) for weight in model.weights(tensor, split))
+        else:
+            weights[name] = Weight(name, tensor, Matrix.flat(tensor))
+    return weights
+
+
+def _splits(model: Inventory, tensor: Tensor) -> bool:
+    experts = model.rules.experts
+    return bool(experts and experts.write != "keep" and model.fused(tensor))
+
+
+def is_flat(weight: Weight) -> bool:
+    return weight.name == weight.tensor.name and len(weight.tensor.shape) != 2
+
+
+def shape_of(weight: Weight) -> tuple[int, ...]:
+    return weight.tensor.shape if is_flat(weight) else weight.values.shape
+
+
+def pair_up(
+    a: Inventory, b: Inventory, only: Sequence[str] = ()
+) -> tuple[list[Pair], list[Difference]]:
+    """The pairs are in the order of the bytes of `a`."""
+    ours, theirs = weights_of(a, b), weights_of(b, a)
+    unreadable = [
+        (side, name, text)
+        for side, model in (("A", a), ("B", b))
+        for name, text in model.faults().items()
+    ]
+    if only:
+        names = {
+            name
+            for weight in (*ours.values(), *theirs.values())
+            for name in (weight.name, weight.tensor.name)
+        }
+        check_patterns("--only", only, [*names, *(name for _, name, _ in unreadable)], "tensor")
+        chosen = Patterns(only)
+        picked = {
+            w.name
+            for w in (*ours.values(), *theirs.values())
+            if chosen(w.name) or chosen(w.tensor.name)
+        }
+        ours, theirs = (
+            {name: w for name, w in side.items() if name in picked} for side in (ours, theirs)
+        )
+        unreadable = [fault for fault in unreadable if chosen(fault[1])]
+
+    found = [
+        Difference(kind="unreadable", tensor=name, text=f"In {side}, {text}")
+        for side, name, text in unreadable
+    ]
+    reported = {name for _, name, _ in unreadable}
+    for side, mine, others in ("a", ours, theirs), ("b", theirs, ours):
+        found += [
+            Difference(
+                kind=f"only_in_{side}", tensor=name, text=f"{name} is only in {side.upper()}."
+            )
+            for name, weight in mine.items()
+            if name not in others and not {name, weight.tensor.name} & reported
+        ]
+    pairs, twins = [], bool(a.quantized) == bool(b.quantized)
+    for name, weight in ours.items():
+        if other := theirs.get(name):
+            found += _differences(weight, other, twins)
+            pairs += [Pair(weight, other)] * (shape_of(weight) == shape_of(other))
+    return pairs, found
+
+
+def _differences(a: Weight, b: Weight, twins: bool) -> Iterator[Difference]:
+    """Unless they are `twins`, one checkpoint is the other's source, and FP8 is no difference."""
+    dtypes = [
+        w.tensor.dtype + (f" with {w.scale_tensor.dtype} scales" if w.scale_tensor else "")
+        for w in (a, b)
+    ]
+    facts: list[tuple[str, object, object]] = [("shape", list(shape_of(a)), list(shape_of(b)))]
+    if bool(a.scales) == bool(b.scales):
+        facts.append(("dtype", dtypes[0], dtypes[1]))
+    elif twins:
+        facts.append(("quantized", dtypes[0], dtypes[1]))
+    for kind, ours, theirs in facts:
+        if ours != theirs:
+            yield Difference(
+                kind=kind, tensor=a.name, text=f"{a.name} is {ours} in A, and {theirs} in B."
+            )
+
+
+def sampled(pairs: Sequence[Pair], count: int, seed: int, whole: bool = False) -> list[Pair]:
+    """`count` of the pairs. Unless they must be `whole`, a large one is cut to a band of rows."""
+    generator = random.Random(seed)
+    by_name = sorted(range(len(pairs)), key=lambda index: pairs[index].b.name)
+    picked = []
+    for index in sorted(generator.sample(by_name, min(count, len(pairs)))):
+        pair = pairs[index]
+        rows, cols = pair.length, 1 if is_flat(pair.b) else pair.b.values.cols
+        band = (
+            max(SAMPLED_WEIGHTS // max(cols, 1) // 768, 1) * 768
+        )  # whole blocks of any usual size
+        start = random.Random(f"{seed} {pair.b.name}").randrange(0, max(rows, 1), band)
+        picked.append(
+            pair
+            if whole or band >= rows
+            else pair._replace(rows=range(start, min(start + band, rows)))
+        )
+    return picked

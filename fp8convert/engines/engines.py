@@ -1,0 +1,104 @@
+"""The engines as data, from vLLM 0.35, SGLang 1.0, LMDeploy 0.18 and transformers 5.27, and from
+single files of TensorRT-LLM and FastDeploy.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from fp8convert.engines import matching
+from fp8convert.errors import Fp8ConvertError
+from fp8convert.formats.declared import COMPRESSED_TENSORS, FP8
+from fp8convert.quant.blocks import PORTABLE, Block
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What an engine takes in one format."""
+
+    schemes: str
+    skips: Callable[[Sequence[str]], matching.Skips]
+    dense_only: str = ""  # the schemes in which it loads no routed experts
+    tensor_suffix: str = "_scale"  # of a scale for a whole tensor
+    least_expert_block: int | None = None  # it may refine experts' scales to blocks this small
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    dialects: Mapping[str, Dialect]
+    takes: Callable[[Block], bool] = PORTABLE.__eq__
+    blocks: str = "only 128x128 blocks"  # `takes`, in words
+    other_blocks: str = ""  # what it needs for any block but 128x128
+    e8m0: bool = True  # it reads scales of that dtype in a scheme other than MXFP8
+    static_kv: bool = False
+    on_grid: bool = True  # its kernels need whole blocks
+    splits_experts_by_blocks: bool = False  # and not into equal parts
+
+
+_ALL = "block channel tensor mx"
+ENGINES = {
+    engine.name: engine
+    for engine in (
+        Engine(
+            "vllm",
+            {
+                FP8: Dialect("block tensor", matching.vllm, least_expert_block=32),
+                COMPRESSED_TENSORS: Dialect(_ALL, matching.compressed_tensors, "tensor"),
+            },
+            takes=lambda block: block.rows == block.cols,
+            blocks="only square blocks",
+            other_blocks="its Triton kernel must be chosen by hand",
+            static_kv=True,
+        ),
+        Engine(
+            "sglang",
+            {
+                FP8: Dialect("block tensor mx", matching.sglang),
+                COMPRESSED_TENSORS: Dialect(_ALL, matching.sglang_compressed_tensors, "tensor mx"),
+            },
+            takes=lambda block: block.rows >= 16,
+            blocks="only blocks of 16 rows or more",
+            static_kv=True,
+        ),
+        Engine(
+            "lmdeploy", {FP8: Dialect("block", matching.lmdeploy)}, splits_experts_by_blocks=True
+        ),
+        Engine(
+            "fastdeploy",
+            {FP8: Dialect("block", matching.fastdeploy)},
+            e8m0=False,
+            static_kv=True,
+        ),
+        Engine(
+            "tensorrt-llm",
+            {
+                FP8: Dialect("block", matching.tensorrt_llm),
+                COMPRESSED_TENSORS: Dialect("block channel", matching.tensorrt_llm),
+            },
+            e8m0=False,
+        ),
+        Engine(
+            "transformers",
+            {
+                FP8: Dialect("block tensor mx", matching.transformers, tensor_suffix="_scale_inv"),
+                COMPRESSED_TENSORS: Dialect(_ALL, matching.compressed_tensors),
+            },
+            takes=lambda _: True,
+            on_grid=False,
+        ),
+    )
+}
+
+
+def engine_named(name: str) -> Engine:
+    if (engine := ENGINES.get(str(name).lower())) is None:
+        raise Fp8ConvertError(f"There is no engine '{name}'. Choose one of: {', '.join(ENGINES)}.")
+    return engine
+
+
+def reads(engine: Engine, format: str, block: Block, routed: bool = False) -> bool:
+    """Whether it has this scheme in this format, for a model with or without routed experts."""
+    dialect = engine.dialects.get(format)
+    if not dialect or (routed and block.scheme in dialect.dense_only.split()):
+        return False
+    return block.scheme in dialect.schemes.split()

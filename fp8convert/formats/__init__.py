@@ -1,0 +1,1 @@
+"""How an FP8 checkpoint names its scales and describes itself: one module for each format."""

@@ -1,0 +1,73 @@
+"""llm-compressor's format, `quant_method: compressed-tensors`."""
+
+from fp8convert.checkpoint.documents import Document
+from fp8convert.formats.declared import COMPRESSED_TENSORS, Declared, block_in, names_in
+from fp8convert.quant.blocks import CHANNEL, MX, TENSOR, Block
+
+SKIP_KEYS = ("ignore",)
+TENSOR_SCALE_SHAPE = (1,)
+
+_E4M3 = {"num_bits": 8, "type": "float", "symmetric": True}
+
+
+def scale_suffix(block: Block, engine: str | None) -> str:
+    return "_scale"
+
+
+def write(declared: Declared) -> Document:
+    block = declared.block
+    weights: Document = {"strategy": block.scheme}
+    activations: Document = {"strategy": "token"}
+    if block == MX:
+        weights = activations = {
+            "strategy": "group",
+            "group_size": 32,
+            "scale_dtype": "torch.uint8",
+        }
+    elif block.scheme == "block":
+        weights["block_structure"] = list(block)
+        activations = {"strategy": "group", "group_size": block.cols}
+    name = "mxfp8-quantized" if block == MX else "float-quantized"
+    group = {
+        "targets": ["Linear"],
+        "format": name,
+        "weights": _E4M3 | weights | {"dynamic": False},
+        "input_activations": _E4M3 | activations | {"dynamic": True},
+    }
+    cache = _E4M3 | {"strategy": "tensor", "dynamic": False}
+    return {
+        "quant_method": COMPRESSED_TENSORS,
+        "quantization_status": "compressed",
+        "format": name,
+        "config_groups": {"group_0": group},
+        "ignore": list(declared.skipped or ()),
+        "kv_cache_scheme": cache if declared.kv_cache else None,
+    }
+
+
+def read(config: Document) -> Declared | None:
+    groups = config.get("config_groups")
+    if config.get("quant_method") != COMPRESSED_TENSORS or not isinstance(groups, dict):
+        return None
+    blocks = {_block_of(group) for group in groups.values()}
+    if len(blocks) != 1 or (block := blocks.pop()) is None:
+        return None
+    return Declared(
+        COMPRESSED_TENSORS,
+        block,
+        powers_of_two=config.get("format") == "mxfp8-quantized",
+        skipped=names_in(config.get("ignore")),
+        kv_cache="static" if config.get("kv_cache_scheme") else None,
+    )
+
+
+def _block_of(group: object) -> Block | None:
+    match group:
+        case {"weights": {"num_bits": 8, "type": "float", "strategy": str(strategy)} as weights}:
+            return {
+                "tensor": TENSOR,
+                "channel": CHANNEL,
+                "group": block_in([1, weights.get("group_size")]),
+                "block": block_in(weights.get("block_structure")),
+            }.get(strategy)
+    return None

@@ -1,0 +1,159 @@
+"""Any checkpoint as its tensors, with each FP8 weight joined to its scales, from its headers."""
+
+import re
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fp8convert.checkpoint.documents import Document
+from fp8convert.checkpoint.header import Tensor
+from fp8convert.checkpoint.matrix import Matrix
+from fp8convert.checkpoint.source import Source
+from fp8convert.errors import Fp8ConvertError
+from fp8convert.formats.config import quantization_config, read_declared
+from fp8convert.model.cleaning import clean
+from fp8convert.model.experts import Fused, as_fused
+from fp8convert.model.rules import Rules
+from fp8convert.quant.arithmetic import ScaleDtype
+from fp8convert.quant.backend import Bits, Dtype
+from fp8convert.quant.blocks import CHANNEL, MX, PORTABLE, TENSOR, Block
+
+CODES = "F8_E4M3"
+# No kernel reads fp16 scales, so those are widened first.
+SCALE_DTYPES = {
+    "F32": ScaleDtype.FP32,
+    "F16": ScaleDtype.FP32,
+    "BF16": ScaleDtype.BF16,
+    "F8_E8M0": ScaleDtype.E8M0,
+    "U8": ScaleDtype.E8M0,
+}
+# The scales and zero points of a KV cache, in vLLM's, ModelOpt's and FastDeploy's spellings.
+KV_TENSOR = re.compile(
+    r"\.(?:(?:k|v|kv|q|prob)_(?:scale|zero_point)|[kv]_proj\.output_(?:scale|zero_point)"
+    r"|cache_[kv]_(?:scale|out_scale|zp)|cache[kv]_matmul\.activation_(?:scale|zero_point))$"
+)
+_USUAL_BLOCKS = (PORTABLE, TENSOR, CHANNEL, MX, Block(64, 64), Block(32, 32), Block(1, 128))
+
+
+class Weight(NamedTuple):
+    """One matrix as [out, in], under the name that it has in a checkpoint with split experts."""
+
+    name: str
+    tensor: Tensor
+    values: Matrix
+    scale_tensor: Tensor | None = None
+    scales: Matrix | None = None
+
+
+class Inventory:
+    def __init__(self, source: Source, own_rules: Document | None = None) -> None:
+        self.rules = Rules(source.config, own_rules)
+        self.source = clean(source, self.rules)
+        self.tensors = {tensor.name: tensor for tensor in self.source.tensors}  # but the scales
+        self.quantized = [tensor for tensor in self.source.tensors if tensor.dtype == CODES]
+        self.scale_of: dict[str, Tensor] = {}
+        for codes in self.quantized:
+            name = codes.name
+            for scale in (
+                f"{name}_scale_inv",
+                f"{name}_scale",
+                f"{name.removesuffix('weight')}scale",
+            ):
+                if scale in self.tensors:
+                    self.scale_of[name] = self.tensors.pop(scale)
+                    break
+        self.quantization = quantization_config(source.config)
+        self.declared = read_declared(self.quantization)
+        self._fused: dict[str, Fused] = {}
+        self._misshapen: dict[str, str] = {}
+        for tensor in (tensor for tensor in self.tensors.values() if len(tensor.shape) == 3):
+            try:
+                if fused := as_fused(tensor, self.rules, self.tensors):
+                    self._fused[tensor.name] = fused
+            except Fp8ConvertError as error:
+                self._misshapen[tensor.name] = str(error)
+        # Without a config to say it, the usual block that fits every scale.
+        fitting = (block for block in _USUAL_BLOCKS if not any(self._misfits(block)))
+        self.block = self.declared.block if self.declared else next(fitting, PORTABLE)
+
+    def fused(self, tensor: Tensor) -> Fused | None:
+        return self._fused.get(tensor.name)
+
+    def faults(self) -> dict[str, str]:
+        """The weights that cannot be read, each with a sentence that says why."""
+        lacking = {
+            t.name: f"{t.name} is FP8, but has no scales."
+            for t in self.quantized
+            if t.name not in self.scale_of
+        }
+        return self._misshapen | lacking | dict(self._misfits(self.block))
+
+    def refuse_faults(self) -> None:
+        for fault in self.faults().values():
+            raise Fp8ConvertError(
+                f"{self.source.origin.name} cannot be read. {fault} `fp8convert verify` says more."
+            )
+
+    def _misfits(self, block: Block) -> Iterator[tuple[str, str]]:
+        for name, scales in self.scale_of.items():
+            codes = self.tensors[name]
+            if scales.dtype not in SCALE_DTYPES:
+                yield name, f"{scales.name} is {scales.dtype}, which is no dtype for scales."
+            elif len(codes.shape) < 2:
+                yield name, f"{name} is FP8, but no matrix."
+            elif not _fits(scales.shape, wanted := self._scale_shape(codes, block)):
+                yield (
+                    name,
+                    (
+                        f"{scales.name} is {list(scales.shape)}, but {name} {list(codes.shape)} in "
+                        f"{block} blocks needs {list(wanted)}."
+                    ),
+                )
+
+    def _scale_shape(self, codes: Tensor, block: Block) -> tuple[int, ...]:
+        if block.rows != block.cols and (fused := self.fused(codes)) and fused.in_out:
+            block = Block(block.cols, block.rows)
+        return *codes.shape[:-2], *block.grid(*codes.shape[-2:])
+
+    def weights(self, tensor: Tensor, split: bool = True) -> Iterator[Weight]:
+        """The matrices in a tensor with no fault. Without `split`, gate and up stay together."""
+        scales = self.scale_of.get(tensor.name)
+        shaped = scales and scales._replace(shape=self._scale_shape(tensor, self.block))
+        if fused := self.fused(tensor):
+            if not split:
+                fused = fused._replace(parts=(tensor.name.rpartition(".")[2],))
+            of_scales = dict(fused.pieces(shaped)) if shaped else {}
+            for name, values in fused.pieces():
+                yield Weight(name, tensor, values, scales, of_scales.get(name))
+            return
+        for index in range(prod(tensor.shape[:-2])):
+            name = tensor.name if len(tensor.shape) == 2 else f"{tensor.name}[{index}]"
+            yield Weight(
+                name,
+                tensor,
+                Matrix.of(tensor, index),
+                scales,
+                Matrix.of(shaped, index) if shaped else None,
+            )
+
+    def can_split(self) -> bool:
+        """Whether no block of fused experts holds rows of both gate and up."""
+        fused = filter(None, map(self.fused, self.quantized))
+        rows = self.block.rows
+        return all(len(f.parts) == 1 or (rows > 0 and f.shape[0] // 2 % rows == 0) for f in fused)
+
+
+def widen_scales(dtype: str, bits: Bits) -> NDArray[np.float32]:
+    """The values of scales that are stored in one of SCALE_DTYPES."""
+    return Dtype.F16.widen(bits) if dtype == "F16" else SCALE_DTYPES[dtype].widen(bits)
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Tools differ in the dimensions of 1 that they leave out."""
+    short = len(shape) < len(wanted)
+    return shape == wanted or (
+        short and [n for n in shape if n != 1] == [n for n in wanted if n != 1]
+    )

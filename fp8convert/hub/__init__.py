@@ -1,0 +1,1 @@
+"""The Hugging Face Hub: a model there as a source, read by ranges, and uploads to it."""

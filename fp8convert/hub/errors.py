@@ -1,0 +1,68 @@
+"""The client's errors as ours. Its messages may hold signed addresses, so none is repeated."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from difflib import get_close_matches
+
+from huggingface_hub import HfApi, constants, errors, get_token
+
+from fp8convert.errors import Fp8ConvertError, Stopped
+from fp8convert.hub.retries import is_network_error, status_of
+
+
+class Unreachable(Fp8ConvertError):
+    """The Hub gave no answer, so the cache may stand in for it."""
+
+
+def cause_of(error: Exception) -> str:
+    status = status_of(error)
+    return f"HTTP {status}" if status else type(error.__cause__ or error).__name__
+
+
+@contextmanager
+def reading(repo: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (Fp8ConvertError, Stopped):
+        raise
+    except errors.GatedRepoError as error:
+        raise Fp8ConvertError(
+            f"{repo} is gated. Ask for access on its Hub page, then run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise Fp8ConvertError(
+            f"{repo} has no revision '{revision}'. Give a branch, a tag or a commit after the @."
+        ) from error
+    except Exception as error:
+        status = status_of(error)
+        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+            raise Fp8ConvertError(
+                f"'{repo}' is neither a path nor a Hub repo that you can read. {_why(repo, status)}"
+            ) from error
+        if isinstance(error, OSError) and error.errno and not is_network_error(error):
+            raise Fp8ConvertError(
+                f"Cannot use the Hub cache at {constants.HF_HUB_CACHE}: {error.strerror}. "
+                "Mend that, or point HF_HOME at another folder."
+            ) from error
+        raise Unreachable(
+            f"'{repo}' is not a path, and the Hub could not be asked for it ({cause_of(error)}). "
+            "Check the spelling, the network and HF_HUB_OFFLINE, then run again."
+        ) from error
+
+
+def _why(repo: str, status: int | None) -> str:
+    """To a stranger the Hub answers alike for a private repo and a missing one."""
+    owner, slash, _ = repo.partition("/")
+    if status is None:
+        return "Check the spelling: a Hub id is ORG/NAME."
+    with suppress(Exception):
+        models = HfApi().list_models(author=owner, limit=1000) if slash else ()
+        if nearest := get_close_matches(repo, [m.id for m in models if m.id != repo], 1, 0.9):
+            return f"Did you mean {nearest[0]}?"
+    if not get_token():
+        return "If it is private, run `hf auth login`; if not, check the spelling."
+    if status == 401:
+        return "The Hub refused your token: run `hf auth login` again, and check the spelling."
+    if status == 403:
+        return "Your token may not read it: give the token access to this repo."
+    return "It does not exist, or not for your account. Check the spelling."

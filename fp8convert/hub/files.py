@@ -1,0 +1,162 @@
+"""A model on the Hub, at one commit. A file that is not in the cache is read by ranges."""
+
+import shutil
+from collections.abc import Collection, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from threading import Event
+
+from huggingface_hub import HfApi, RepoFile, constants, get_session, hf_hub_download, hf_hub_url
+from huggingface_hub import try_to_load_from_cache as cached_path
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    disable_progress_bars,
+    hf_raise_for_status,
+)
+
+from fp8convert.checkpoint.documents import CARD, CONFIG, INDEX
+from fp8convert.checkpoint.files import Files, Origin
+from fp8convert.checkpoint.header import Tensor
+from fp8convert.checkpoint.local import LocalFiles
+from fp8convert.checkpoint.reader import FileReader, Reader, Span
+from fp8convert.checkpoint.side_files import is_weights
+from fp8convert.errors import Fp8ConvertError, Stopped
+from fp8convert.hub.errors import Unreachable, reading
+from fp8convert.hub.ranges import RangeReader
+from fp8convert.hub.retries import retried, wait_after
+from fp8convert.messages import Note
+from fp8convert.sizes import MIB, format_size
+
+_HEADERS_AT_ONCE = 8
+
+
+def open_hub(repo: str, revision: str | None, download: bool) -> Files:
+    with reading(repo, revision):
+        resolve = partial(HfApi().resolve_revision, repo, revision=revision)
+        commit = retried(resolve, first_contact=True).resolved
+    try:
+        return HubFiles(repo, commit, download)
+    except Unreachable:
+        config = cached_path(repo, CONFIG, revision=commit)
+        if not isinstance(config, str):
+            raise
+    files = LocalFiles(Path(config).parent)
+    text = "The Hub is out of reach. Side files that are not in its cache are not in the output."
+    files.notes = (Note(text, warning=True),)
+    return files
+
+
+class HubFiles(Files):
+    def __init__(self, repo: str, commit: str, download: bool) -> None:
+        self.origin = Origin(repo, commit)
+        self._repo, self._commit, self._download = repo, commit, download
+        # Where the Hub sent us for each file. Asking there again does not count against its limits.
+        self._addresses: dict[str, str] = {}
+        with reading(repo, commit):
+            tree = partial(HfApi().list_repo_tree, repo, revision=commit, recursive=True)
+            entries = retried(lambda: list(tree()), first_contact=True)
+        self.entries = {file.path: file for file in entries if isinstance(file, RepoFile)}
+        self.sizes = {name: file.size for name, file in self.entries.items()}
+
+    def label(self, name: str = "") -> str:
+        return f"{self._repo}/{name}" if name else self._repo
+
+    def stamp(self, name: str) -> str:
+        return f"revision {self._commit}"
+
+    def remote_bytes(self, names: Collection[str]) -> int:
+        return 0 if self._download else sum(self.sizes[n] for n in names if not self._cached(n))
+
+    def _cached(self, name: str) -> Path | None:
+        path = cached_path(self._repo, name, revision=self._commit)
+        return Path(path) if isinstance(path, str) else None
+
+    def headers(self, names: Sequence[str]) -> Iterator[tuple[Tensor, ...]]:
+        pool = ThreadPoolExecutor(_HEADERS_AT_ONCE)
+        stop = Event()
+        try:
+            yield from pool.map(partial(self.header, stop=stop), names)
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+
+    def open(self, name: str, spans: Sequence[Span] = (), stop: Event | None = None) -> Reader:
+        if not (path := self._cached(name)):
+            return RangeReader(partial(self._fetch, name), spans, stop)
+        if path.stat().st_size != self.sizes[name]:
+            raise Fp8ConvertError(
+                f"The cached copy of {self.label(name)} is damaged. "
+                f"Run `hf download {self._repo} --force-download`."
+            )
+        return FileReader(path)
+
+    def _fetch(self, name: str, span: Span, closed: Event) -> Generator[bytes, None, None]:
+        """After a failure it goes on from the last byte that came."""
+        (at, end), failures = span, 0
+        with reading(self._repo, self._commit):
+            while at < end:
+                try:
+                    for chunk in self._request(name, at, end):
+                        if closed.is_set():
+                            raise Stopped
+                        yield chunk
+                        at, failures = at + len(chunk), 0
+                except Exception as error:
+                    failures += 1
+                    if (wait := wait_after(error, failures)) is None or closed.wait(wait):
+                        raise
+
+    def _request(self, name: str, start: int, end: int) -> Iterator[bytes]:
+        known = self._addresses.get(name)
+        url = known or hf_hub_url(self._repo, name, revision=self._commit)
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        headers |= {} if known else build_hf_headers()  # the token is for the Hub alone
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
+            if known and response.status_code in (400, 401, 403, 404, 410):  # it has expired
+                self._addresses.pop(name, None)
+                return
+            hf_raise_for_status(response)
+            if response.history and not str(response.url).startswith(f"{constants.ENDPOINT}/"):
+                self._addresses[name] = str(response.url)
+            self._check_range(name, response.headers.get("Content-Range", ""), start, end)
+            for chunk in response.iter_bytes(MIB):
+                yield chunk[: end - start]
+                if (start := start + len(chunk)) > end:
+                    return
+        if start < end:
+            raise ConnectionError("the reply was cut short")
+
+    def _check_range(self, name: str, answered: str, start: int, end: int) -> None:
+        if answered.startswith(f"bytes {start}-"):
+            return
+        if answered or start:
+            raise Fp8ConvertError(
+                f"The server of {self.label(name)} did not send the range that was asked for. "
+                "Add --download to read the model through the Hub cache."
+            )
+        if end < self.sizes[name]:  # the whole file is coming, and its start is what we want
+            text = "The server ignores ranges, so the model is downloaded into the Hub cache."
+            self._download, self.notes = True, (Note(text),)
+
+    def prepare(self, names: Collection[str], *, progress: bool) -> None:
+        if not self._download:
+            return
+        # The cache gets a whole model, shards last: offline, a missing shard is noticed, while a
+        # missing tokenizer is not.
+        wanted = sorted({*names, CARD, CONFIG, INDEX} & self.sizes.keys(), key=is_weights)
+        missing = [name for name in wanted if not self._cached(name)]
+        needed = sum(self.sizes[name] for name in missing)
+        with reading(self._repo, self._commit):
+            cache = Path(constants.HF_HUB_CACHE)
+            cache.mkdir(parents=True, exist_ok=True)
+            if needed > (free := shutil.disk_usage(cache).free):
+                raise Fp8ConvertError(
+                    f"Downloading {self._repo} needs {format_size(needed)}, and {cache} has "
+                    f"{format_size(free)} free. Free some space, or point HF_HOME at a larger disk."
+                )
+            with nullcontext() if progress else disable_progress_bars():
+                for name in missing:
+                    retried(partial(hf_hub_download, self._repo, name, revision=self._commit))

@@ -1,0 +1,1 @@
+"""What a model is made of, judged by names, shapes and its config. The families are data."""

@@ -1,0 +1,115 @@
+"""The model card: the source's metadata, what the conversion did, and the source's own card."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from fp8convert.checkpoint.documents import Document, decode_text
+from fp8convert.checkpoint.files import Origin
+from fp8convert.messages import markdown_code as code
+from fp8convert.planning.manifest import flags_of
+from fp8convert.quant.blocks import Block
+from fp8convert.sizes import format_size
+
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|\Z)", re.DOTALL)
+# What stays true of the FP8 model. Its base and its scores are not the source's.
+_KEPT_KEYS = "license license_name license_link language library_name pipeline_tag datasets tags"
+_SERVE = {
+    "vllm": "vllm serve MODEL",
+    "sglang": "python -m sglang.launch_server --model-path MODEL",
+    "lmdeploy": "lmdeploy serve api_server MODEL",
+}
+_MOST_KEPT_NAMED = 30
+
+
+@dataclass(frozen=True)
+class Facts:
+    origin: Origin
+    choices: Document  # as in the manifest
+    formula: str
+    kept: Sequence[str]  # kinds of matrices
+    source_bytes: int
+    output_bytes: int
+    engines: Sequence[str]  # that load it
+
+
+def write_card(source_card: bytes, facts: Facts) -> bytes:
+    origin, choices = facts.origin, facts.choices
+    base = choices.get("base_model") or (origin.name if origin.revision else None)
+    metadata, own_text = _split(source_card)
+    metadata["tags"] = list(dict.fromkeys([*_as_list(metadata.get("tags", [])), "fp8"]))
+    if base:
+        metadata |= {"base_model": base, "base_model_relation": "quantized"}
+    source = f"{origin.name}@{origin.revision}" if origin.revision else "SRC"
+    block = Block(*choices["block"])
+    group = f"{block} block" if block.cols > 0 else block.scheme
+    kept = [code(name) for name in facts.kept[:_MOST_KEPT_NAMED]]
+    kept += ["others"] * (len(facts.kept) > _MOST_KEPT_NAMED)
+    serve = [_SERVE[engine] for engine in facts.engines if engine in _SERVE]
+    sections = [
+        f"# {code(base or origin.name)} in FP8",
+        "\n".join(
+            (
+                f"- **Weights:** e4m3, with one {choices['scale_dtype']} scale for each {group}, "
+                f"in the {choices['format']} format.",
+                f"- **Recipe:** {code(choices['recipe'])}: {code(facts.formula)}.",
+                f"- **Kept as they were:** {', '.join(['norms', 'biases', *kept])}.",
+                f"- **Size:** {format_size(facts.output_bytes)}, from "
+                f"{format_size(facts.source_bytes)}.",
+                f"- **Engines that should load it:** {', '.join(facts.engines) or 'none'}.",
+            )
+        ),
+        *["## Serving", code("\n".join(serve), block=True)] * bool(serve),
+        "## Reproducing it",
+        code(
+            shlex.join(["fp8convert", "convert", source, "DST", *flags_of(choices)]).replace(
+                "\n", r"\n"
+            ),
+            block=True,
+        ),
+        *["---", "## The source's card", own_text] * bool(own_text),
+    ]
+    return _joined(metadata, sections)
+
+
+def source_card_of(card: bytes) -> bytes:
+    """One of our cards, without what it says of the conversion. Any other stays as it is."""
+    metadata, text = _split(card)
+    if not re.match(r"# .* in FP8\n\n- \*\*Weights:", text):
+        return card
+    metadata["tags"] = [tag for tag in _as_list(metadata.get("tags", [])) if tag != "fp8"]
+    own_text = text.partition("## The source's card\n\n")[2]
+    return _joined(metadata, [own_text])
+
+
+def _joined(metadata: Document, sections: Sequence[str]) -> bytes:
+    front = yaml.safe_dump(metadata, allow_unicode=True, sort_keys=False, width=1 << 20)
+    return (f"---\n{front}---\n\n" + "\n\n".join(sections) + "\n").encode(errors="replace")
+
+
+def _split(card: bytes) -> tuple[Document, str]:
+    """The metadata to keep, and the text below it."""
+    text = decode_text(card)
+    metadata: Any = {}
+    if found := _FRONT_MATTER.match(text):
+        try:
+            # Every value stays text: `no` is a language, not a boolean.
+            metadata = yaml.load(found[1] or "", yaml.BaseLoader)
+        except (yaml.YAMLError, RecursionError):
+            found = None  # it goes below, as it is
+    keys = (
+        [key for key in metadata if key in _KEPT_KEYS.split() or str(key).startswith("extra_gated")]
+        if isinstance(metadata, dict)
+        else []
+    )
+    return {key: metadata[key] for key in keys if metadata[key]}, text[
+        found.end() if found else 0 :
+    ].strip()
+
+
+def _as_list(value: object) -> list[str]:
+    return [tag for tag in (value if isinstance(value, list) else [value]) if isinstance(tag, str)]

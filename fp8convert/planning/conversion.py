@@ -1,0 +1,243 @@
+"""The plan of a conversion to FP8, from a source's headers and the choices."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from fp8convert.checkpoint.documents import Document
+from fp8convert.checkpoint.header import Tensor
+from fp8convert.checkpoint.source import Source
+from fp8convert.engines.engines import ENGINES
+from fp8convert.engines.parallel import Linear
+from fp8convert.engines.skip_list import write_skip_list
+from fp8convert.engines.support import Cause, Judge
+from fp8convert.errors import Fp8ConvertError
+from fp8convert.formats.config import (
+    FORMATS,
+    quantization_config,
+    with_bf16_dtype,
+    with_quantization,
+)
+from fp8convert.formats.declared import FP8, KEY, Declared
+from fp8convert.formats.inventory import CODES, KV_TENSOR, Inventory
+from fp8convert.messages import Note, some
+from fp8convert.model.cleaning import clean
+from fp8convert.model.completeness import missing_parts
+from fp8convert.model.fusions import precision_group
+from fp8convert.model.names import in_order, is_later_expert, module_of, template_of
+from fp8convert.model.rules import Role, Rules
+from fp8convert.planning import card, kv_cache, like
+from fp8convert.planning.blocks import choose_block
+from fp8convert.planning.choices import Choices
+from fp8convert.planning.manifest import record_choices
+from fp8convert.planning.plan import Plan
+from fp8convert.planning.selection import Decision, Selector, check_selection, refuse_quantized
+from fp8convert.planning.shards import Unit, copied, plan_files
+from fp8convert.planning.target import choose_format
+from fp8convert.planning.units import Units
+from fp8convert.quant.arithmetic import Rounding
+from fp8convert.quant.blocks import Block
+from fp8convert.quant.recipes import DEFAULT_RECIPE
+
+
+@dataclass(frozen=True)
+class Conversion:
+    plan: Plan
+    source_files: Collection[str]
+    choices: Choices  # with its format settled
+    block: Block
+    rules: Rules
+    decisions: Sequence[Decision]
+    made: Sequence[Sequence[Unit]]  # for each decision
+    dropped: Sequence[Tensor]  # scales of a KV cache
+    restored: Sequence[Tensor]  # from the reference
+    judge: Judge  # of the output
+
+
+def plan_conversion(source: Source, choices: Choices) -> Conversion:
+    rules, label = Rules(source.config, choices.rules), source.origin.name
+    source = clean(source, rules)
+    tensors, dropped = _usable_tensors(source, rules, choices)
+    selector = Selector(rules, choices)
+    decisions = selector.decide(tensors)
+    notes = [*source.notes, *check_selection(decisions, choices, label)]
+
+    linears = list(_linears(decisions))
+    choices, format_notes = choose_format(choices, routed=any(linear.routed for linear in linears))
+    block, block_notes = choose_block(linears, choices.block, choices.engine)
+    notes += [*format_notes, *block_notes, *kv_cache.check_kv_choice(choices)]
+    notes += _remarks(source, rules, choices, decisions, dropped)
+
+    maker = Units(choices, block, selector.layout)
+    made = [list(maker.of(decision)) for decision in decisions]
+    units = [unit for own in made for unit in own]
+    if choices.kv_cache == "static":
+        units += kv_cache.static_units(tensors, rules, choices)
+    restored: list[Tensor] = []
+    if choices.like:
+        restored, like_notes = like.compare_names(
+            tensors, choices.like, rules.architecture, choices.restore_mtp
+        )
+        units += _restored_units(restored, choices.like, block, maker.scale_dtype)
+        notes += like_notes
+    files = plan_files(units, source.side_files, choices.max_shard_size)
+
+    outputs = [unit.outputs[0] for unit in units]
+    config = with_quantization(source.config, _quantization_config(outputs, rules, choices, block))
+    config = with_bf16_dtype(config) if choices.round_to_bf16 else config
+    firsts = [
+        t for unit in units if not is_later_expert(unit.outputs[0].name) for t in unit.outputs
+    ]
+    written = Inventory(Source(source.origin, {"": firsts}, config, {}), choices.rules)
+    judge = Judge(written, written.declared or Declared(FP8, block))
+    loading, engine_notes = _ask_engines(judge, choices)
+
+    recorded = record_choices(choices, block)
+    kept = (
+        d.tensor.name
+        for d in decisions
+        if not d.quantize and d.verdict.role is not Role.OTHER and "norm" not in d.why
+    )
+    facts = card.Facts(
+        source.origin,
+        recorded,
+        choices.recipe.arithmetic.formula,
+        kept=in_order({module_of(template_of(name)) for name in kept}),
+        source_bytes=sum(tensor.size for tensor in tensors),
+        output_bytes=sum(file.size for file in files if file.name.endswith(".safetensors")),
+        engines=loading,
+    )
+    text = card.write_card(source.card, facts)
+    plan = Plan.of(files, text, config, source.origin, recorded, [*notes, *engine_notes])
+    read = {unit.source for unit in units if unit.source} | source.side_files.keys()
+    return Conversion(plan, read, choices, block, rules, decisions, made, dropped, restored, judge)
+
+
+def _usable_tensors(
+    source: Source, rules: Rules, choices: Choices
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The tensors to convert, and those to drop."""
+    tensors, dropped = [], []
+    for tensor in source.tensors:
+        if choices.kv_cache and KV_TENSOR.search(tensor.name):
+            dropped.append(tensor)
+        else:
+            refuse_quantized(tensor, source.origin.name)
+            tensors.append(tensor)
+    for _, text in missing_parts(tensors, rules):
+        raise Fp8ConvertError(
+            f"{source.origin.name} is not a whole model. {text} Save it again from every rank, or "
+            "correct its config.json."
+        )
+    return tensors, dropped
+
+
+def _linears(decisions: Sequence[Decision]) -> Iterator[Linear]:
+    """The matrices to quantize, with a layer's first expert for all."""
+    for tensor, quantize, _, _, _, fused in decisions:
+        if quantize and fused:
+            rows, cols = fused.shape
+            yield Linear(
+                f"{fused.module}.0.{fused.parts[0]}.weight", rows // len(fused.parts), cols, True
+            )
+        elif quantize and not is_later_expert(tensor.name):
+            yield Linear(tensor.name, tensor.shape[0], tensor.shape[1], ".experts." in tensor.name)
+
+
+def _restored_units(
+    tensors: Sequence[Tensor], reference: Inventory, block: Block, scale_dtype: str
+) -> Iterator[Unit]:
+    for tensor in tensors:
+        if not (scales := reference.scale_of.get(tensor.name)):
+            yield copied(tensor)
+        elif (block, scale_dtype) != (reference.block, scales.dtype):
+            raise Fp8ConvertError(
+                f"--restore-mtp copies {scales.dtype} scales of {reference.block} blocks, which "
+                "the rest would not have. Leave the block and the scale dtype to --like."
+            )
+        else:
+            yield copied(tensor, scales)
+
+
+def _quantization_config(
+    outputs: Sequence[Tensor], rules: Rules, choices: Choices, block: Block
+) -> Document:
+    format = choices.format or FP8
+    quantized = [tensor.name for tensor in outputs if tensor.dtype == CODES]
+    kept = [tensor for tensor in outputs if tensor.dtype != CODES]
+    skipped = write_skip_list(kept, quantized, rules, format)
+    powers = choices.recipe.arithmetic.has_powers_of_two
+    reference = choices.like
+    if reference and choices.restore_mtp and reference.declared:
+        powers &= reference.declared.powers_of_two  # the label would round restored float scales
+    ours = FORMATS[format].write(Declared(format, block, powers, skipped, choices.kv_cache))
+    if (
+        not reference
+        or not reference.declared
+        or (reference.declared.format, reference.block) != (format, block)
+    ):
+        return ours
+    theirs = like.precisions_of(reference)
+    matrices = (
+        tensor for tensor in outputs if len(tensor.shape) == 2 and tensor.name.endswith(".weight")
+    )
+    same_set = all(theirs.get(precision_group(t.name)) == (t.dtype == CODES) for t in matrices)
+    return like.config_like(reference.quantization or {}, ours, FORMATS[format].SKIP_KEYS, same_set)
+
+
+def _ask_engines(judge: Judge, choices: Choices) -> tuple[list[str], list[Note]]:
+    """The engines that load the output. The chosen one must, though a block size is obeyed."""
+    loading, notes = [], []
+    for engine in ENGINES.values():
+        obstacles = judge.obstacles(engine)
+        if not obstacles:
+            loading.append(engine.name)
+            continue
+        cause, text, _ = obstacles[0]
+        if engine is choices.engine and cause is not Cause.SHAPE:
+            step = (
+                "Keep or quantize both modules"
+                if cause is Cause.SKIP_LIST
+                else "Change that choice"
+            )
+            raise Fp8ConvertError(
+                f"{engine.name} would not load the output: {text}. {step}, or drop --engine."
+            )
+        if engine is choices.engine or (cause is Cause.SKIP_LIST and not choices.engine):
+            notes.append(Note(f"{engine.name} will not load the output: {text}.", warning=True))
+    return loading, notes
+
+
+def _remarks(
+    source: Source,
+    rules: Rules,
+    choices: Choices,
+    decisions: Sequence[Decision],
+    dropped: Sequence[Tensor],
+) -> Iterator[Note]:
+    if quantization_config(source.config):
+        yield Note(f"The source's tensors are not quantized, so its left-over {KEY} is replaced.")
+    if dropped:
+        names = some([tensor.name for tensor in dropped])
+        yield Note(f"Dropped, as the scales of another KV cache: {names}.")
+    family = rules.architecture.model_type
+    if family and not rules.known and not choices.like:
+        yield Note(
+            f"No rules name the family '{family}', so general ones choose the weights. "
+            "`fp8convert plan` marks each guess, and --rules corrects them."
+        )
+    if (
+        rules.release_scales == "float"
+        and choices.recipe.name == DEFAULT_RECIPE
+        and not choices.like
+    ):
+        yield Note(
+            "This family's FP8 releases have float scales; to match one, add --like RELEASE."
+        )
+    wide = (d.tensor for d in decisions if d.quantize and d.tensor.dtype != "BF16")
+    other = next((t for t in wide if not (choices.round_to_bf16 and t.dtype == "F32")), None)
+    if other and choices.recipe.arithmetic.rounding is Rounding.FIRST:
+        text = (
+            f"Recipe {choices.recipe.name} rounds to bf16, where its tool would round to the dtype "
+            f"of {other.name}, {other.dtype}. The model is sound, but its bytes are not the tool's."
+        )
+        yield Note(text, warning=True)

@@ -1,0 +1,130 @@
+"""The scales of an FP8 KV cache: none for a dynamic one, and for a static one the engine's."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from fp8convert.checkpoint.documents import Document
+from fp8convert.checkpoint.header import Tensor
+from fp8convert.engines.engines import ENGINES
+from fp8convert.errors import Fp8ConvertError
+from fp8convert.formats.config import FORMATS
+from fp8convert.formats.declared import FP8
+from fp8convert.messages import Note, some
+from fp8convert.model.names import layer_of
+from fp8convert.model.rules import Rules
+from fp8convert.planning.choices import Choices, KvScales
+from fp8convert.planning.shards import Unit
+from fp8convert.quant.arithmetic import E4M3_MAX
+from fp8convert.quant.blocks import PORTABLE
+
+_FASTDEPLOY = (
+    'FastDeploy takes its cache type from `--quantization \'{{"quantization": "mix_quant", '
+    '"dense_quant_type": "block_wise_fp8", "moe_quant_type": "block_wise_fp8", '
+    '"kv_cache_quant_type": "{}", "is_quantized": true}}\'`. The versions whose source was read '
+    "ignore that flag while config.json has a quantization_config."
+)
+_HOW_TO_SERVE = {
+    "vllm": "Serve it with --kv-cache-dtype fp8, or the cache's scales are not used.",
+    "sglang": "SGLang drops the cache's scales for some families, such as Qwen3, and logs that.",
+    "fastdeploy": _FASTDEPLOY.format("float8_e4m3fn"),
+}
+
+
+def check_kv_choice(choices: Choices) -> list[Note]:
+    engine = choices.engine or ENGINES["vllm" if choices.kv_cache == "static" else "fastdeploy"]
+    if choices.kv_cache == "static":
+        if not engine.static_kv:
+            able = " or ".join(name for name, other in ENGINES.items() if other.static_kv)
+            raise Fp8ConvertError(
+                f"{engine.name} reads no KV cache scales. Drop --kv-cache, or give --engine {able}."
+            )
+        return [Note(_HOW_TO_SERVE[engine.name])]
+    if choices.kv_cache is None:
+        return []
+    if engine.name != "fastdeploy":
+        raise Fp8ConvertError(
+            f"A dynamic KV cache is FastDeploy's; {engine.name} would use a scale of 1.0. "
+            "Use --kv-cache static, with --kv-text or --kv-scales."
+        )
+    if choices.format != FP8 or (choices.block or PORTABLE).scheme != "block":
+        raise Fp8ConvertError(
+            "A dynamic KV cache is FastDeploy's, which loads only --format fp8 with --scheme "
+            "block. "
+            "Choose those, or use --kv-cache static."
+        )
+    text = (
+        "The dynamic KV cache is for FastDeploy; other engines' FP8 caches would use a scale of "
+        "1.0. "
+    )
+    return [Note(text + _FASTDEPLOY.format("block_wise_fp8"), warning=choices.engine is None)]
+
+
+def attention_modules(tensors: Iterable[Tensor], rules: Rules) -> dict[int, str]:
+    """By layer, the decoder's modules that have a KV cache."""
+    modules = {}
+    for tensor in tensors:
+        found = re.fullmatch(r"(.*)\.(k_proj|qkv_proj|kv_a_proj_with_mqa)\.weight", tensor.name)
+        if not found or rules.in_tower(tensor.name) or rules.architecture.is_mtp(tensor.name):
+            continue
+        if found[2] == "kv_a_proj_with_mqa":
+            raise Fp8ConvertError(
+                f"{found[1]} is latent attention, for whose cache engines have no common scale "
+                "tensor. Drop --kv-cache static."
+            )
+        if (layer := layer_of(tensor.name)) is not None:
+            modules[layer] = found[1]
+    if not modules:
+        raise Fp8ConvertError("No layer has a k_proj or a qkv_proj. Drop --kv-cache static.")
+    return modules
+
+
+def parse_kv_scales(values: Document, label: str) -> KvScales:
+    """From names such as layers.0.self_attn.k_scale, each with a number or one for each head."""
+    scales: dict[int, dict[str, tuple[float, ...]]] = {}
+    for name, value in values.items():
+        found, layer = re.search(r"\.([kv])_scale$", name), layer_of(name)
+        if not found or layer is None or ".mtp." in f".{name}":
+            continue
+        numbers = value if isinstance(value, list) else [value]
+        if not numbers or not all(type(n) in (int, float) and 1e-30 < n < 1e30 for n in numbers):
+            raise Fp8ConvertError(
+                f"In {label}, {name} is not a positive number or a list of them. "
+                "Give the largest magnitude divided by 448."
+            )
+        scales.setdefault(layer, {})[found[1]] = tuple(map(float, numbers))
+    return scales
+
+
+def static_units(tensors: Sequence[Tensor], rules: Rules, choices: Choices) -> list[Unit]:
+    heads, engine, units, missing = rules.architecture.kv_heads, choices.engine_name, [], []
+    for layer, module in sorted(attention_modules(tensors, rules).items()):
+        for kind in "kv":
+            given = (
+                (1.0,) if choices.kv_scales is None else choices.kv_scales.get(layer, {}).get(kind)
+            )
+            if not given:
+                missing.append(f"{module}.{kind}_scale")
+                continue
+            if len(given) not in (1, heads or len(given)):
+                raise Fp8ConvertError(
+                    f"{module}.{kind}_scale has {len(given)} values, and the model {heads} KV "
+                    "heads. "
+                    "Give one value, or one for each head."
+                )
+            if engine == "fastdeploy":
+                # Its loader inverts this to 448 / amax, the multiplier that it keeps for each head.
+                name = f"{module}.cache{kind}_matmul.activation_scale"
+                values = np.resize(np.array(given) * E4M3_MAX, heads or len(given))
+            else:
+                inner = f".{kind}_proj" * (engine == "sglang" and choices.format == FP8)
+                name = f"{module}{inner}.{kind}_scale"
+                values = np.full(FORMATS[choices.format or FP8].TENSOR_SCALE_SHAPE, max(given))
+            units.append(Unit((Tensor(name, "F32", values.shape),), values.astype("<f4").tobytes()))
+    if missing:
+        raise Fp8ConvertError(
+            f"The KV cache's scales lack {some(missing)}. Give every layer's, or calibrate them "
+            "with --kv-text."
+        )
+    return units

@@ -1,0 +1,108 @@
+"""What `--like` takes from a reference: an FP8 checkpoint, such as an official release."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from fp8convert.checkpoint.documents import Document
+from fp8convert.checkpoint.header import Tensor
+from fp8convert.errors import Fp8ConvertError
+from fp8convert.formats.inventory import CODES, KV_TENSOR, SCALE_DTYPES, Inventory
+from fp8convert.messages import Note, some
+from fp8convert.model.architecture import Architecture
+from fp8convert.model.fusions import precision_group
+from fp8convert.model.names import experts_module, in_order
+from fp8convert.quant.arithmetic import ScaleDtype
+
+
+def check_reference(reference: Inventory) -> None:
+    label = reference.source.origin.name
+    fault = next(iter(reference.faults().values()), None)
+    if not reference.quantized:
+        fault = "It has no FP8 weight."
+    elif not reference.declared:
+        fault = "Its config has no quantization_config for fp8 or compressed-tensors."
+    elif (reference.quantization or {}).get("activation_scheme") == "static":
+        fault = "It has static activation scales, which only a calibration could give."
+    if fault:
+        raise Fp8ConvertError(f"{label} cannot be followed. {fault} Give --like another FP8 model.")
+
+
+def precisions_of(reference: Inventory) -> dict[str, bool]:
+    """Whether each group of matrices is FP8. Its scales say that: skip lists are often wrong."""
+    matrices = (tensor for tensor in reference.tensors.values() if len(tensor.shape) > 1)
+    kept = {precision_group(tensor.name): False for tensor in matrices}
+    return kept | {precision_group(tensor.name): True for tensor in reference.quantized}
+
+
+def experts_layout_of(reference: Inventory) -> str | None:
+    experts = next((t for t in reference.quantized if experts_module(t.name)), None)
+    if experts and (fused := reference.fused(experts)):
+        return "in_out" if fused.in_out else "out_in"
+    return "split" if experts and len(experts.shape) == 2 else None
+
+
+def scale_dtype_of(reference: Inventory) -> ScaleDtype:
+    counts = Counter(scales.dtype for scales in reference.scale_of.values())
+    return SCALE_DTYPES[counts.most_common(1)[0][0]]
+
+
+def assumed_recipe(dtype: ScaleDtype, powers_of_two: bool) -> str:
+    """Scales alone cannot tell the float recipes apart."""
+    return "ue8m0" if powers_of_two else "qwen" if dtype is ScaleDtype.BF16 else "float"
+
+
+def compare_names(
+    ours: Sequence[Tensor], reference: Inventory, model: Architecture, restore_mtp: bool
+) -> tuple[list[Tensor], list[Note]]:
+    """The reference's tensors to restore, and notes on those that only one side has."""
+    label = reference.source.origin.name
+
+    def key(tensor: Tensor) -> str:
+        return experts_module(tensor.name) or tensor.name
+
+    mine = {key(tensor): tensor for tensor in ours}
+    theirs = {key(t): t for t in reference.tensors.values() if not KV_TENSOR.search(t.name)}
+    if not any(theirs[name].dtype == CODES for name in mine.keys() & theirs.keys()):
+        raise Fp8ConvertError(
+            f"No FP8 weight of {label} is in the source: it has {reference.quantized[0].name}, and "
+            f"the source has {ours[-1].name}. Give --like the release of the same model."
+        )
+    missing = theirs.keys() - mine.keys()
+    mtp = {name for name in missing if model.is_mtp(name) and not reference.rules.in_tower(name)}
+    if restore_mtp and not mtp:
+        raise Fp8ConvertError(
+            f"{label} has no multi-token-prediction layer that the source lacks. Drop "
+            "--restore-mtp."
+        )
+    resized = [
+        name
+        for name in mine.keys() & theirs.keys()
+        if not name.endswith(".experts") and mine[name].shape != theirs[name].shape
+    ]
+    dropped = "Restored from" if restore_mtp else "--restore-mtp would add these from"
+    reports = (
+        (mine.keys() - theirs.keys(), f"Not in {label}, so the rules decide", True),
+        (missing - mtp, f"Only in {label}, and so not in the output", True),
+        (resized, f"Of another shape in {label}", True),
+        (mtp, f"The source has no multi-token-prediction layer. {dropped} {label}", False),
+    )
+    notes = [
+        Note(f"{text}: {some(in_order(names))}.", warn) for names, text, warn in reports if names
+    ]
+    return [t for t in reference.tensors.values() if restore_mtp and key(t) in mtp], notes
+
+
+def config_like(
+    theirs: Document, ours: Document, skip_keys: Sequence[str], same_set: bool
+) -> Document:
+    """The reference's `quantization_config`, but for what would be untrue of our output."""
+    cache = {key: value for key, value in ours.items() if key.startswith("kv_cache")}
+    config = {
+        key: value
+        for key, value in theirs.items()
+        if key in ours or not (key.startswith("kv_cache") or (key, value) == ("scale_fmt", "ue8m0"))
+    } | {key: value for key, value in cache.items() if value or key in theirs}
+    if not same_set:
+        keys = [key for key in skip_keys if key in theirs or key in ours]
+        config |= dict.fromkeys(keys, ours[skip_keys[0]])
+    return config

@@ -1,0 +1,37 @@
+"""Markdown for a CI job's summary. Whatever came from a checkpoint stands as code."""
+
+from fp8convert.comparing.results import DiffResult
+from fp8convert.messages import markdown_code as code
+from fp8convert.reports.cells import COLUMNS, cells, counts, headline
+
+_MOST_ROWS = 25  # GitHub takes 1 MB for a summary
+
+
+def render(result: DiffResult) -> str:
+    parts = [
+        f"## fp8convert diff: {headline(result)}",
+        f"A is {code(result.a)}, and B is {code(result.b)}. {result.summary}",
+        *[f"Tensors: {counts(result)}."] * bool(result.tensors),
+    ]
+    for explanation in result.explanations:
+        parts += [code(explanation.text) if "=" in explanation.text else explanation.text]
+        parts += (
+            [code(explanation.command.replace("\n", r"\n"), block=True)]
+            if explanation.command
+            else []
+        )
+    if structure := result.structure:
+        lines = "\n".join(one.text.replace("\n", r"\n") for one in structure[:_MOST_ROWS])
+        parts += [f"### Structure{_shown(len(structure))}", code(lines, block=True)]
+    if worst := [tensor for tensor in result.tensors if tensor.verdict != "bytes"]:
+        rows = [COLUMNS, ["---"] * len(COLUMNS)]
+        rows += [(code(name), *rest) for name, *rest in map(cells, worst[:_MOST_ROWS])]
+        parts += [
+            f"### The worst tensors{_shown(len(worst))}",
+            "\n".join(f"| {' | '.join(row)} |" for row in rows),
+        ]
+    return "\n\n".join(parts) + "\n\n"
+
+
+def _shown(count: int) -> str:
+    return f": {_MOST_ROWS} of {count:,}" if count > _MOST_ROWS else ""

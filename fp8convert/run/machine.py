@@ -1,0 +1,71 @@
+"""This process's devices, threads and memory, opened for a run."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+from fp8convert.checkpoint.files import Files
+from fp8convert.planning.jobs import OutputFile, Recode, kernel_to_run, sources_of
+from fp8convert.quant.backend import Backend, Kernel
+from fp8convert.quant.devices import Device, open_backends
+from fp8convert.run.budget import Budget, Limits, make_budget
+from fp8convert.run.executor import Executor
+from fp8convert.run.strips import tiling_of
+from fp8convert.run.tiles import Tiling
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What some work asks of a machine."""
+
+    kernels: Collection[Kernel]
+    tilings: Iterable[Tiling]
+    sources: Collection[str]
+    size: int  # the bytes to read
+
+    @classmethod
+    def of(cls, outputs: Sequence[OutputFile]) -> "Demand":
+        jobs = (job for output in outputs for job in output.jobs)
+        # Jobs of one kernel and shape ask the same, and there may be a million jobs.
+        kinds = {
+            (id(job.kernel), job.weights[2:], job.codes.transposed): job
+            for job in jobs
+            if isinstance(job, Recode)
+        }
+        return cls(
+            {kernel_to_run(job.kernel) for job in kinds.values()},
+            [tiling_of(job) for job in kinds.values()],
+            sources_of(outputs),
+            sum(output.source_bytes for output in outputs),
+        )
+
+
+@dataclass(frozen=True)
+class Machine:
+    files: Files
+    backends: Sequence[Backend]
+    reason: str  # for those back ends
+    budget: Budget
+
+    @property
+    def name(self) -> str:
+        return self.backends[0].name
+
+    @property
+    def detail(self) -> str:
+        return "; ".join(backend.detail for backend in self.backends)
+
+    def executor(self, advance: Callable[[int], object]) -> Executor:
+        return Executor(self.files, self.backends, self.budget, advance)
+
+
+@contextmanager
+def open_machine(files: Files, demand: Demand, device: Device, limits: Limits) -> Iterator[Machine]:
+    backends, reason = open_backends(device, demand.kernels, demand.size)
+    with ExitStack() as stack:
+        for backend in backends:
+            stack.enter_context(closing(backend))
+        wanted = max((tiling.buffer_wanted for tiling in demand.tilings), default=0)
+        remote = min(files.remote_bytes(demand.sources), demand.size)
+        budget = make_budget(wanted, limits, backends[0].strip_bytes, remote, len(backends))
+        yield Machine(files, backends, reason, budget)

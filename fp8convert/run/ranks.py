@@ -1,0 +1,86 @@
+"""One process among several that share an output folder: which it is, and its files."""
+
+import heapq
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp8convert.errors import Fp8ConvertError
+from fp8convert.planning.jobs import OutputFile
+
+PATIENCE = 30.0  # seconds that a rank waits for others to start, once its own share is done
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int = 0
+    count: int = 1
+    local: int = 0  # its place on its own machine
+    # A launcher's variables are inherited too, by processes that have no siblings.
+    inferred: bool = False
+
+    def shares(self, files: Sequence[OutputFile]) -> list[list[OutputFile]]:
+        """Each rank's files: the largest first, to the rank that has the fewest bytes."""
+        loads = [(0, index) for index in range(self.count)]
+        shares: list[list[OutputFile]] = [[] for _ in loads]
+        for file in sorted(files, key=lambda file: -file.source_bytes):
+            load, index = loads[0]
+            heapq.heapreplace(loads, (load + file.source_bytes, index))
+            shares[index].append(file)
+        return shares
+
+    def _mark(self, folder: Path, index: int) -> Path:
+        return folder / f".rank-{index}-of-{self.count}"
+
+    def check_in(self, folder: Path) -> None:
+        with suppress(FileNotFoundError):  # the others have committed
+            self._mark(folder, self.index).touch()
+
+    def absentees(self, folder: Path) -> list[int]:
+        """The ranks that have not started, even after a wait."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            absent = [i for i in range(self.count) if not self._mark(folder, i).exists()]
+            if not folder.exists():
+                return []
+            if not absent or time.monotonic() > deadline:
+                return absent
+            time.sleep(0.1)
+
+
+def parse_rank(
+    rank: int | str | None, world_size: int | None, environment: Mapping[str, str]
+) -> Rank:
+    if rank == "auto" and world_size is None:
+        return _launched(environment)
+    if rank in (None, "auto") and world_size in (None, 1):
+        return Rank()
+    if (
+        not str(rank).isdecimal()
+        or world_size is None
+        or not int(str(rank)) < world_size <= 100_000
+    ):
+        raise Fp8ConvertError(
+            "--rank and --world-size go together. Give --rank R --world-size N, with R from 0 to "
+            "N-1."
+        )
+    return Rank(int(str(rank)), world_size, _launched(environment).local)
+
+
+def _launched(environment: Mapping[str, str]) -> Rank:
+    """torchrun's or srun's. Slurm sets most of its variables in a batch script too, but no step."""
+    launchers = [("RANK", "WORLD_SIZE", "LOCAL_RANK")]
+    if {
+        "SLURM_STEP_ID",
+        "SLURM_STEPID",
+    } & environment.keys() and "SLURM_PTY_PORT" not in environment:
+        tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in environment else "SLURM_NTASKS"
+        launchers.append(("SLURM_PROCID", tasks, "SLURM_LOCALID"))
+    for names in launchers:
+        with suppress(KeyError, ValueError):
+            index, count, local = (int(environment[name]) for name in names)
+            if 0 <= index < count:
+                return Rank(index, count, local, inferred=True)
+    return Rank()

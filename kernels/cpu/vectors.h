@@ -1,0 +1,62 @@
+// The CPU kernel is written once, in GCC's and Clang's vector types. A version defines VECTOR_BYTES
+// and supplies the few operations below, which those types cannot express well.
+#pragma once
+
+#include "job.h"
+
+// Each version is compiled for another instruction set, so the linker must share nothing.
+namespace {
+
+using namespace fp8;
+
+template <class T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(VECTOR_BYTES)));
+};
+using I8 = VectorOf<int8_t>::type;
+using I16 = VectorOf<int16_t>::type;
+using U16 = VectorOf<uint16_t>::type;
+using U32 = VectorOf<uint32_t>::type;
+using Floats = VectorOf<float>::type;
+
+inline I16 saturating_sub(I16 a, I16 b);  // as unsigned numbers, and stops at 0
+inline U32 load_zero_extended(const uint16_t* from);
+inline Floats load_halves(const uint16_t* from);
+inline I8 narrow(I16 a, I16 b);  // saturating
+inline bool any_below(I8 bytes, int8_t bound);
+inline I8 low_bytes(U32 a, U32 b, U32 c, U32 d);
+inline I16 weave(U32 low, U32 high);  // each word's low half from one, its high half from the other
+inline U32 even_words(U32 a, U32 b);  // a's, then b's
+inline U32 odd_words(U32 a, U32 b);
+inline void store_past_cache(uint8_t* aligned, I8 bytes);
+
+constexpr int WORDS = VECTOR_BYTES / 4;
+constexpr int CACHE_LINE = 64;
+
+template <class V>
+FP8_INLINE V load(const void* from) {
+  V vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class V>
+FP8_INLINE void store(void* to, V vector) {
+  memcpy(to, &vector, sizeof vector);
+}
+
+// Weights travel as their bits. Magnitudes are signed, since SSE2 has only that maximum.
+template <Dtype dtype>
+struct Types {
+  using Bits = uint16_t;
+  using Magnitude = int16_t;
+};
+template <>
+struct Types<F32> {
+  using Bits = uint32_t;
+  using Magnitude = int32_t;
+};
+template <Dtype dtype>
+using BitsOf = typename Types<dtype>::Bits;
+
+}  // namespace

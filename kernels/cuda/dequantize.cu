@@ -1,0 +1,35 @@
+// Codes and scales back to weights. A thread takes one run, which lies in one block.
+#include "runs.h"
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    kernel(const Inputs inputs, char* __restrict__ weights, const void* __restrict__ scales,
+           long long rows, long long cols, const float*) {
+  const long long runs_in_row = (cols + RUN - 1) / RUN;
+  const long long index = (long long)blockIdx.x * THREADS + threadIdx.x;
+  const long long row = index / runs_in_row, col = (index - row * runs_in_row) * RUN;
+  if (row >= rows) return;
+
+  const long long height = BLOCK_ROWS == WHOLE ? rows : BLOCK_ROWS;
+  const long long width = BLOCK_COLS == WHOLE ? cols : BLOCK_COLS;
+  const long long down = (rows + height - 1) / height, across = (cols + width - 1) / width;
+  const long long block = (matrix() * down + row / height) * across + col / width;
+  const float scale = load_scale(scales, block, recipe().scale_bytes);
+
+  const auto* from = (const unsigned char*)inputs.at[matrix()] + row * cols + col;
+  char* to = weights + ((matrix() * rows + row) * cols + col) * WEIGHT_BYTES;
+  if (runs_are_aligned(to, from, cols)) {
+    const Codes codes = *(const Codes*)from;
+    Run run = {};
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) {
+      const unsigned bits = dequantized<dtype>(codes.words[i / 4] >> (i % 4 * 8) & 0xFFu, scale);
+      run.words[i * WEIGHT_BYTES / 4] |= bits << (i * WEIGHT_BYTES % 4 * 8);
+    }
+    *(Run*)to = run;
+  } else {
+    for (int i = 0; i < RUN && col + i < cols; ++i) {
+      if constexpr (dtype == F32) ((unsigned*)to)[i] = dequantized<dtype>(from[i], scale);
+      else ((unsigned short*)to)[i] = dequantized<dtype>(from[i], scale);
+    }
+  }
+}

@@ -1,0 +1,116 @@
+// A recipe's arithmetic on both devices: from a block's largest magnitude to its scale, and from a
+// weight to the number that is cast. fp8convert/quant/arithmetic.py has the same enums and fields.
+#pragma once
+
+#include "fp8.h"
+
+namespace fp8 {
+
+enum ScaleRule { POWER_OF_TWO, MX_FLOOR, MX_ROUNDED, QUOTIENT, PRODUCT, INVERSE, INVERSE_PRODUCT };
+enum CodeRule { DIVIDE, DIVIDE_TO_BF16, PRESCALE, RECIPROCAL, MULTIPLIER };
+enum Rounding { NEVER, FIRST, LAST };
+
+struct Recipe {
+  int scale_rule, code_rule, rounding;
+  float floor, zero_scale, subnormal_divisor;  // 0 where a recipe has none
+  int scale_bytes;                             // 4 for fp32, 2 for bf16, 1 for e8m0
+};
+
+FP8_INLINE constexpr bool has_powers_of_two(Recipe recipe) { return recipe.scale_rule < QUOTIENT; }
+
+// The rule that `apply` follows. A power of two has an exact reciprocal, so it needs no division.
+FP8_INLINE constexpr CodeRule applied_rule(Recipe recipe) {
+  const bool multiplies = has_powers_of_two(recipe) || recipe.code_rule == RECIPROCAL;
+  return multiplies ? MULTIPLIER : CodeRule(recipe.code_rule);
+}
+
+// A block's largest magnitude, from the largest of its weights' bits with the sign masked off.
+// Such bits sort as the magnitudes do, with infinity and NaN on top.
+template <Dtype dtype, class F, class U>
+FP8_INLINE F magnitude_of(U peak) {
+  const F value = widen<dtype, F>(peak);
+  if constexpr (dtype == F16) return peak < 0x7C00u ? value : bit_cast<F>(U{} + QUIET_NAN);
+  else return value;
+}
+
+// Adding `carry` to the mantissa lets it carry into the exponent: a log2 with no rounding in it.
+// It works on twice the scale, which is a normal number even for the least scale, 2^-127.
+template <class U, class F>
+FP8_INLINE F half_of_binade(F twice, unsigned carry) {
+  return bit_cast<F>((bit_cast<U>(twice) + carry) & EXPONENT) * 0.5f;
+}
+
+template <class F>
+FP8_INLINE F multiplier_of(F a, Recipe recipe) {
+  return recipe.scale_rule == INVERSE_PRODUCT ? 1.0f / a * 448.0f : 448.0f / a;
+}
+
+template <class U, class F>
+FP8_INLINE F formed_scale(F a, Recipe recipe) {
+  switch (recipe.scale_rule) {
+    case POWER_OF_TWO:
+      return half_of_binade<U>(a / 224.0f, MANTISSA);
+    case MX_FLOOR:
+      return half_of_binade<U>(a * 0x1p-7f, 0);
+    case MX_ROUNDED:
+      return half_of_binade<U>(a * 0x1p-7f, 1u << 21);  // carries from 1.75 up
+    case QUOTIENT:
+      return a / 448.0f;
+    case PRODUCT:
+      return a * (1.0f / 448.0f);
+    default:
+      return 1.0f / multiplier_of(a, recipe);
+  }
+}
+
+template <class F>
+struct Scaling {
+  F scale;    // to store; NaN for a block with a NaN or an infinity, whose codes are arbitrary
+  F operand;  // for `apply`
+};
+
+template <class U, class F>
+FP8_INLINE Scaling<F> scaling_of(F amax, Recipe recipe) {
+  const F a = larger(amax, F{} + recipe.floor);
+  const F formed = formed_scale<U>(a, recipe);
+  F scale = recipe.rounding == NEVER ? formed : to_bf16<U>(formed);
+  F operand = recipe.rounding == FIRST ? scale : formed;
+  if (recipe.code_rule == PRESCALE) operand = a;
+  if (recipe.code_rule == MULTIPLIER) operand = multiplier_of(a, recipe);
+  if (recipe.subnormal_divisor != 0)
+    operand = operand < 0x1p-126f ? F{} + recipe.subnormal_divisor : operand;
+  if (has_powers_of_two(recipe) || recipe.code_rule == RECIPROCAL) operand = 1.0f / operand;
+  if (recipe.zero_scale != 0) {
+    // Such a block's codes are all zeros, under this operand as under the right one.
+    const F least = smaller(amax, scale);
+    operand = least == 0.0f ? F{} + 1.0f : operand;
+    scale = least == 0.0f ? F{} + recipe.zero_scale : scale;
+  }
+  return {bit_cast<U>(amax) < EXPONENT ? scale : bit_cast<F>(U{} + QUIET_NAN), operand};
+}
+
+// The number whose cast is a weight's code. DIVIDE_TO_BF16 leaves its rounding to the caller.
+template <CodeRule rule, class F>
+FP8_INLINE F apply(F weight, F operand) {
+  if constexpr (rule == MULTIPLIER) return weight * operand;
+  else if constexpr (rule == PRESCALE) return weight * 448.0f / operand;
+  else return weight / operand;
+}
+
+// A bf16 scale is the top half of its float32, and an e8m0 scale is its exponent field.
+FP8_INLINE void store_scale(void* scales, long long at, int bytes, float scale) {
+  const unsigned bits = bit_cast<unsigned>(scale);
+  if (bytes == 4) ((float*)scales)[at] = scale;
+  if (bytes == 2) ((unsigned short*)scales)[at] = bits >> 16;
+  if (bytes == 1) ((unsigned char*)scales)[at] = bits >> 23;
+}
+
+FP8_INLINE float load_scale(const void* scales, long long at, int bytes) {
+  if (bytes == 4) return ((const float*)scales)[at];
+  if (bytes == 2) return widen<BF16, float, unsigned>(((const unsigned short*)scales)[at]);
+  const unsigned exponent = ((const unsigned char*)scales)[at];
+  // The top mantissa bit makes 2^-127 of the exponent 0, and NaN of 255.
+  return bit_cast<float>(exponent << 23 | (exponent == 0 || exponent == 255) << 22);
+}
+
+}  // namespace fp8

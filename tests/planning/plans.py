@@ -1,0 +1,39 @@
+"""Plans from names and shapes, with no file behind them."""
+
+import json
+
+from fp8convert.checkpoint.files import Origin
+from fp8convert.checkpoint.header import Tensor
+from fp8convert.checkpoint.source import Source
+from fp8convert.commands.options import Options
+from fp8convert.planning.conversion import plan_conversion
+
+LAYER = "model.layers.0"
+
+
+def plan_for(shapes, config=(), dtypes=(), **options):
+    dtypes = dict(dtypes)
+    tensors = [Tensor(n, dtypes.get(n, "BF16"), tuple(s), 0, "shard") for n, s in shapes.items()]
+    source = Source(Origin("model"), {"shard": tensors}, dict(config), {})
+    return plan_conversion(source, Options(**options).choices())
+
+
+def matrices(*modules):
+    return {f"{module}.weight": (128, 128) for module in modules}
+
+
+def quantized(plan):
+    return {d.tensor.name.removesuffix(".weight") for d in plan.decisions if d.quantize}
+
+
+def config_of(plan):
+    assert plan.plan.files[-1].name == "config.json"
+    return json.loads(plan.plan.files[-1].known[0][1])
+
+
+def skip_list(plan):
+    return config_of(plan)["quantization_config"]["modules_to_not_convert"]
+
+
+def warnings_of(plan):
+    return " ".join(note.text for note in plan.plan.notes if note.warning)

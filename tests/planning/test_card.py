@@ -1,0 +1,93 @@
+import shlex
+
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+from fp8convert import convert, dequantize
+from tests.checkpoints import contents, decoder, gaussian, save
+from tests.cli.process import run
+
+CARD = """---
+license: mit
+language: [no, en]
+tags: [chat]
+base_model: their/base
+model-index: [{name: scores of the bf16 model}]
+---
+
+# Café
+
+Their words.
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\n")],
+)
+def test_the_licence_and_tags_are_kept_and_the_base_is_not_inherited(src, dst, encoding, newline):
+    (src / "README.md").write_text(CARD, encoding, newline=newline)
+    convert(src, dst)
+    card = ModelCard.load(dst / "README.md")
+    assert card.data.to_dict() == {
+        "license": "mit",
+        "language": ["no", "en"],
+        "tags": ["chat", "fp8"],
+    }
+    assert card.text.endswith("# Café\n\nTheir words.\n")
+    assert str(src.parent) not in card.content
+
+
+def test_a_known_base_makes_it_a_quantized_model_of_that(src, dst):
+    convert(src, dst, base_model="org/tuned")
+    data = ModelCard.load(dst / "README.md").data
+    assert (data.base_model, data.base_model_relation) == ("org/tuned", "quantized")
+
+
+def test_the_cards_command_reproduces_the_folder(src, tmp_path, dst):
+    convert(
+        src, dst, recipe="qwen", scheme="channel", keep="layers.[0].*o_proj", max_shard_size="1MB"
+    )
+    (line,) = (
+        line
+        for line in (dst / "README.md").read_text().splitlines()
+        if line.startswith("fp8convert")
+    )
+    places = {"SRC": src, "DST": tmp_path / "again"}
+    assert run(*(places.get(word, word) for word in shlex.split(line)[1:])).returncode == 0
+    assert contents(tmp_path / "again") == contents(dst)
+
+
+def test_names_from_the_checkpoint_stay_text(tmp_path, dst):
+    nasty = "`x` <img src=x> [a](b)\n---\n```\n# h: *y*"
+    src = save(tmp_path / nasty, decoder() | {f"{nasty}.weight": gaussian(2, 2)})
+    convert(src, dst, keep="*img*")
+    card = ModelCard.load(dst / "README.md")
+    html = MarkdownIt().render(card.text)
+    assert card.data.to_dict() == {"tags": ["fp8"]}
+    assert html.count("&lt;img") == 2
+    assert not [tag for tag in ("<img", "<a ", "<em>", "<hr") if tag in html]
+
+
+@pytest.mark.parametrize(
+    "front", ["license: [unclosed", "- a list", "tags: {a: b}\nlicense: !!python/name:os.system"]
+)
+def test_a_card_with_odd_metadata_is_no_error(src, dst, front):
+    (src / "README.md").write_text(f"---\n{front}\n---\nTheir words.")
+    convert(src, dst)
+    assert ModelCard.load(dst / "README.md").text.endswith("Their words.\n")
+
+
+def test_the_card_is_the_users_to_edit_and_dequantize_takes_ours_out(src, tmp_path, dst):
+    (src / "README.md").write_text(CARD, "utf-8")
+    convert(src, dst, base_model="org/tuned")
+    dequantize(dst, tmp_path / "back")
+    back = ModelCard.load(tmp_path / "back" / "README.md")
+    assert (back.data.tags, back.data.base_model, back.text.strip()) == (
+        ["chat"],
+        None,
+        "# Café\n\nTheir words.",
+    )
+    (dst / "README.md").write_text("edited")
+    assert not convert(src, dst, base_model="org/tuned").written

@@ -1,0 +1,128 @@
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from fp8convert import Fp8ConvertError, convert
+from fp8convert.run import ranks
+from fp8convert.run.ranks import Rank, parse_rank
+from tests.checkpoints import assert_refused, contents, decoder, save
+from tests.cli.process import run, started
+from tests.planning.plans import plan_for
+
+TORCHRUN = {"RANK": "1", "WORLD_SIZE": "3", "LOCAL_RANK": "1"}
+BATCH_SCRIPT = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_LOCALID": "0"}
+SRUN = BATCH_SCRIPT | {"SLURM_STEP_ID": "0", "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
+
+
+@pytest.fixture
+def src(tmp_path):
+    return save(tmp_path / "src", decoder(layers=4), shards=7)
+
+
+@pytest.fixture
+def clean(src, tmp_path):
+    convert(src, tmp_path / "clean")
+    return contents(tmp_path / "clean")
+
+
+def test_three_ranks_under_torchrun_write_one_processs_folder(src, dst, clean):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "3"]
+    launcher += [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    done = subprocess.run(
+        [*launcher, "-m", "fp8convert", "convert", src, dst], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Not complete yet" in done.stdout or done.stdout.count("Converted") == 3
+    assert contents(dst) == clean
+
+
+def test_whoever_finishes_last_commits_and_the_others_say_so(src, dst, clean):
+    assert "Not complete yet" in run("convert", src, dst, "--rank", "2", "--world-size", "3").stdout
+    assert not convert(src, dst, rank=0, world_size=3).complete
+    assert not (dst / "config.json").exists()
+    assert_refused(src, dst, "--recipe was ue8m0", rank=1, world_size=3, recipe="float")
+    assert convert(src, dst, rank=1, world_size=3).complete
+    assert contents(dst) == clean
+    assert not convert(src, dst, rank=1, world_size=3).written
+
+
+def test_one_process_finishes_what_ranks_began(src, dst, clean):
+    convert(src, dst, rank=1, world_size=2)
+    assert convert(src, dst).resumed_bytes
+    assert contents(dst) == clean
+
+
+@pytest.mark.parametrize("places", [range(12), [0, 0, 1, 1]], ids=["more than files", "each twice"])
+@pytest.mark.parametrize("replacing", [False, True])
+def test_ranks_that_race_never_corrupt_the_folder(src, dst, clean, places, replacing):
+    if replacing:
+        convert(src, dst, recipe="float")
+    flags = ["--world-size", max(places) + 1, "--json", "-q", *["--overwrite"] * replacing]
+    with ExitStack() as stack:
+        processes = [
+            stack.enter_context(started("convert", src, dst, "--rank", i, *flags)) for i in places
+        ]
+        results = [json.loads(process.communicate()[0]) for process in processes]
+    if len(set(places)) == len(places):
+        assert not [result for result in results if "error" in result]
+        assert any(result["complete"] for result in results)
+    else:  # a twin may have removed the other's partial file
+        convert(src, dst, overwrite=replacing)
+    assert contents(dst) == clean
+
+
+def test_shares_are_balanced_by_bytes():
+    shapes = {f"model.layers.{i}.mlp.up_proj.weight": (128 * (1 + i % 7), 128) for i in range(60)}
+    files = plan_for(shapes, max_shard_size=1000).plan.files
+    shares = Rank(0, 4).shares(files)
+    loads = [sum(file.source_bytes for file in share) for share in shares]
+    assert sorted(file.name for share in shares for file in share) == sorted(
+        file.name for file in files
+    )
+    assert max(loads) - min(loads) <= 2 * 128 * 128
+
+
+@pytest.mark.parametrize(
+    ("environment", "place"),
+    [
+        (TORCHRUN, (1, 3)),
+        (SRUN, (1, 2)),
+        (SRUN | TORCHRUN, (1, 3)),
+        (BATCH_SCRIPT, (0, 1)),
+        (SRUN | {"SLURM_PTY_PORT": "1"}, (0, 1)),
+        ({"RANK": "0", "WORLD_SIZE": "8"}, (0, 1)),
+    ],
+)
+def test_the_rank_comes_only_from_a_real_launcher(environment, place):
+    rank = parse_rank("auto", None, environment)
+    assert (rank.index, rank.count) == place
+
+
+@pytest.mark.parametrize(("rank", "size"), [(1, None), (None, 2), (2, 2), (-1, 2), ("x", 2)])
+def test_a_rank_outside_its_world_is_refused(rank, size):
+    with pytest.raises(Fp8ConvertError, match="go together"):
+        parse_rank(rank, size, {})
+
+
+def test_a_process_that_only_inherited_a_rank_still_converts_everything(
+    src, dst, clean, monkeypatch
+):
+    monkeypatch.setattr(ranks, "PATIENCE", 0)
+    for name, value in TORCHRUN.items():
+        monkeypatch.setenv(name, value)
+    assert not convert(src, dst).warnings  # a Python caller is a rank only if it asks
+    shutil.rmtree(dst)
+    result = convert(src, dst, rank="auto")
+    assert "Rank 0, 2 never started" in result.warnings[0]
+    assert (result.complete, contents(dst)) == (True, clean)
