@@ -20,7 +20,7 @@ lint: $(INSTALLED)
 
 define on_gpu
 	$(1) -m pytest -m gpu --require-gpu
-	$(1) -m benchmarks cuda_kernel cuda_command
+	$(1) -m benchmarks gpu
 endef
 
 gpu: $(INSTALLED)
@@ -32,8 +32,7 @@ gpu-offline:
 	$(call on_gpu,PYTHONPATH=$(CURDIR)/build/site $(PYTHON))
 
 bench: $(INSTALLED) $(PEER)/installed
-	$(BIN)/python -m benchmarks cpu_kernel large_model small_model memory \
-		--peer-python $(PEER)/bin/python
+	$(BIN)/python -m benchmarks cpu --peer-python $(PEER)/bin/python --page docs/benchmarks.md
 
 $(INSTALLED): pyproject.toml $(wildcard kernels/*.* kernels/*/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,52 +1,88 @@
-"""Each version of the CPU kernel against `memcpy` of the same weights, on one core."""
+"""The CPU kernel on one core: against `memcpy` of the same weights, and recipe against recipe."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from statistics import median
 
 import numpy as np
 
 from benchmarks.inputs import gaussian
-from benchmarks.measure import Settings, in_turns, print_table, ratio, seconds
-from fp8convert.quant.backend import Dtype, Kernel
+from benchmarks.measure import Settings, in_turns, ratio, seconds
+from fp8convert.quant.backend import Bits, Dtype, Kernel
+from fp8convert.quant.blocks import CHANNEL, MX, PORTABLE, Block
 from fp8convert.quant.cpu import CpuBackend, runnable_versions
-from fp8convert.quant.recipes import RECIPES, Block
+from fp8convert.quant.recipes import RECIPES
 
-BLOCK = Block(128, 128)
 STRIPS = ((128, 4096), (128, 7168))  # what `convert` gives the kernel: just read, so in cache
-TENSORS = ((32768, 7168), (16384, 16384))  # from memory
+TENSOR = (32768, 7168)  # from memory
+allocate = CpuBackend("portable").allocate
 
 
 def run(settings: Settings) -> None:
-    columns = ["weights", "recipe", "memcpy, GB/s", *runnable_versions()]
-    cases = [(shape, "ue8m0", False) for shape in STRIPS + TENSORS]
-    cases += [(STRIPS[1], "ue8m0", True), (STRIPS[1], "float", False), (TENSORS[0], "float", False)]
-    rows = (list(_row(*case)) for case in cases)
-    print_table("CPU kernel: input bytes a second, as a ratio to memcpy", columns, rows)
+    cases = [*((shape, False) for shape in (*STRIPS, TENSOR)), (STRIPS[1], True)]
+    rows = (list(_against_memcpy(*case)) for case in cases)
+    settings.table("cpu kernel", ["weights", "memcpy, GB/s", *runnable_versions()], rows)
+    columns = ["recipe", "block", *(f"{rows}x{cols}" for rows, cols in STRIPS)]
+    settings.table("cpu recipes", columns, _against_the_default())
 
 
-def _row(shape: tuple[int, int], recipe: str, outliers: bool) -> Iterator[str]:
-    backends = {version: CpuBackend(version) for version in runnable_versions()}
-    allocate = backends["portable"].allocate
-    count = shape[0] * shape[1]
-    weights = allocate(2 * count).view(np.uint16).reshape(shape)
+def _weights(shape: tuple[int, int]) -> Bits:
+    weights = allocate(2 * shape[0] * shape[1]).view(np.uint16).reshape(shape)
     weights[:] = np.resize(gaussian(), shape)
+    return weights
+
+
+def _call(
+    version: str, weights: Bits, recipe: str = "ue8m0", block: Block = PORTABLE
+) -> Callable[[], None]:
+    kernel = Kernel(Dtype.BF16, block, RECIPES[recipe].arithmetic)
+    codes = allocate(weights.size).reshape(weights.shape)
+    scales = np.empty(block.grid(*weights.shape), kernel.scale_bits)
+    return partial(CpuBackend(version).run, kernel, weights, codes, scales)
+
+
+def _times(calls: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
+    return in_turns(
+        {n: partial(seconds, lambda f=f: [f() for _ in range(repeats)]) for n, f in calls.items()},
+        11,
+    )
+
+
+def _against_memcpy(shape: tuple[int, int], outliers: bool) -> Iterator[str]:
+    weights = _weights(shape)
     if outliers:
         weights[::128, ::128] = 0x4080  # 4.0: 1 code in 100 is subnormal, the worst for the branch
-    copy, codes = allocate(2 * count), allocate(count).reshape(shape)
-    scales = np.empty(BLOCK.grid(*shape), np.float32)
-    kernel = Kernel(Dtype.BF16, BLOCK, RECIPES[recipe])
-
-    calls = {"memcpy": partial(ctypes.memmove, copy.ctypes.data, weights.ctypes.data, 2 * count)}
-    for version, backend in backends.items():
-        calls[version] = partial(backend.quantize_into, kernel, weights, codes, scales)
-    repeats = max(200_000_000 // count, 1)
-    times = in_turns(
-        {n: partial(seconds, lambda f=f: [f() for _ in range(repeats)]) for n, f in calls.items()},
-        rounds=11,
+    copy, repeats = allocate(weights.nbytes), max(50_000_000 // weights.size, 1)
+    calls = {
+        "memcpy": partial(ctypes.memmove, copy.ctypes.data, weights.ctypes.data, weights.nbytes)
+    }
+    times = _times(
+        calls | {version: _call(version, weights) for version in runnable_versions()}, repeats
     )
     yield f"{shape[0]}x{shape[1]}{', outliers' * outliers}"
-    yield recipe
-    yield f"{2 * count * repeats / median(times['memcpy']) / 1e9:.1f}"
-    yield from (ratio(times["memcpy"], times[version]) for version in backends)
+    yield f"{weights.nbytes * repeats / median(times['memcpy']) / 1e9:.1f}"
+    yield from (ratio(times["memcpy"], times[version]) for version in runnable_versions())
+
+
+def _against_the_default() -> Iterator[list[str]]:
+    """One recipe for each way to make codes, since those that share one run the same loop."""
+    ways = {
+        (one.arithmetic.code_rule, one.arithmetic.has_powers_of_two): name
+        for name, one in reversed(RECIPES.items())
+    }
+    cases = [(name, PORTABLE) for name in RECIPES if name in ways.values() and name != "ue8m0"]
+    cases += [
+        *((name, MX) for name in RECIPES if name.endswith("-mx")),
+        ("ue8m0", CHANNEL),
+        ("ue8m0", Block(1, 128)),
+    ]
+    for recipe, block in cases:
+        row, version = [f"`{recipe}`", str(block)], runnable_versions()[0]
+        for weights in map(_weights, STRIPS):
+            times = _times(
+                {"default": _call(version, weights), "it": _call(version, weights, recipe, block)},
+                30,
+            )
+            row.append(ratio(times["default"], times["it"]))
+        yield row

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fp8convert.checkpoint.documents import CONFIG, INDEX, render_document
 from fp8convert.checkpoint.header import Tensor, lay_out
-from fp8convert.checkpoint.index import build_index, shard_name
+from fp8convert.checkpoint.index import render_index, shard_name
 
 
 @cache
@@ -45,17 +45,42 @@ def one_weight(rows: int, cols: int) -> list[list[Tensor]]:
     return [[_weight("model.layers.0.mlp.down_proj", rows, cols)]]
 
 
-def write_model(folder: Path, shards: Sequence[Sequence[Tensor]]) -> Path:
+def moe(
+    layers: int = 24, experts: int = 128, hidden: int = 512, inner: int = 256, shards: int = 4
+) -> list[list[Tensor]]:
+    """By default 3,072 experts, in 9,216 weights of 262 kB."""
+    shapes = {"down": (hidden, inner), "gate": (inner, hidden), "up": (inner, hidden)}
+    tensors = [
+        _weight(f"model.layers.{layer}.mlp.experts.{expert}.{part}_proj", *shape)
+        for layer in range(layers)
+        for expert in range(experts)
+        for part, shape in shapes.items()
+    ]
+    size = -(-len(tensors) // shards)
+    return [tensors[start : start + size] for start in range(0, len(tensors), size)]
+
+
+def real_model() -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt", "*.md", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+
+
+def write_model(folder: Path, shards: Sequence[Sequence[Tensor]], sparse: bool = False) -> Path:
+    """A `sparse` one has zeros, which take no room."""
     folder.mkdir()
     named = {shard_name(i, len(shards)): tensors for i, tensors in enumerate(shards, 1)}
-    data = gaussian().view(np.uint8)
+    data, total = gaussian().view(np.uint8), 0
     for name, tensors in named.items():
-        size = sum(tensor.size for tensor in tensors)
+        head, _, size = lay_out(tensors)
+        total += size - len(head)
         with (folder / name).open("wb") as file:
-            file.write(lay_out(tensors)[0])
-            for start in range(0, size, len(data)):
-                file.write(data[: size - start])
-    (folder / INDEX).write_bytes(render_document(build_index(named)))
+            file.write(head)
+            while not sparse and file.tell() < size:
+                file.write(data[: size - file.tell()])
+            file.truncate(size)
+    (folder / INDEX).write_bytes(render_index(named, total))
     (folder / CONFIG).write_bytes(render_document({"model_type": "llama"}))
     os.sync()
     return folder

@@ -1,12 +1,14 @@
 """Timing in turns, so that a machine's drift falls on both sides of a ratio alike."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
@@ -25,12 +27,28 @@ Command = Sequence[str | Path]
 class Settings:
     scratch: Path
     peer_python: str | None
+    rounds: int
+    page: Path | None
+
+    def table(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        """Prints it, and puts it in place of the table under `<!-- name -->` in the page."""
+        print(f"\n{name}\n")
+        lines = []
+        for row in chain([columns, ["---"] * len(columns)], rows):
+            lines.append(f"| {' | '.join(row)} |\n")
+            print(lines[-1], end="", flush=True)
+        if self.page:
+            before, mark, after = self.page.read_text().partition(f"<!-- {name} -->\n")
+            rest = re.sub(r"\A(\|.*\n)*", "", after)
+            self.page.write_text(before + (mark or f"\n<!-- {name} -->\n") + "".join(lines) + rest)
 
 
-def in_turns(rivals: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Each rival's seconds in each round, after one round that is not counted."""
-    results = [{name: rival() for name, rival in rivals.items()} for _ in range(rounds + 1)]
-    return {name: [result[name] for result in results[1:]] for name in rivals}
+def in_turns(
+    rivals: Mapping[str, Callable[[], float]], rounds: int, warm_up: int = 1
+) -> dict[str, list[float]]:
+    """Each rival's seconds in each round, after rounds that are not counted."""
+    results = [{name: rival() for name, rival in rivals.items()} for _ in range(rounds + warm_up)]
+    return {name: [result[name] for result in results[warm_up:]] for name in rivals}
 
 
 def ratio(above: Sequence[float], below: Sequence[float]) -> str:
@@ -49,24 +67,16 @@ def seconds_to_disk(command: Command, output: Path) -> float:
     """The time until a command's fresh output is durable."""
     shutil.rmtree(output, ignore_errors=True)
     os.sync()
-    return seconds(lambda: (_run(command), os.sync()))
+    return seconds(lambda: (run_command(command), os.sync()))
 
 
 def peak_mib(command: Command, output: Path) -> float:
     shutil.rmtree(output, ignore_errors=True)
-    return int(_run([sys.executable, "-S", "-c", _PEAK, *command]).split()[-1]) / 1024
+    return int(run_command([sys.executable, "-S", "-c", _PEAK, *command]).split()[-1]) / 1024
 
 
-def _run(command: Command) -> str:
+def run_command(command: Command) -> str:
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stderr}")
     return done.stdout
-
-
-def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n### {title}\n")
-    for row in columns, ["---"] * len(columns):
-        print("|", " | ".join(row), "|")
-    for row in rows:
-        print("|", " | ".join(row), "|", flush=True)

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 
 from benchmarks.inputs import dense, one_weight, write_model
-from benchmarks.measure import FP8CONVERT, Settings, peak_mib, print_table
+from benchmarks.measure import FP8CONVERT, Settings, peak_mib
 
 MODELS = {
     "4.2 GB in 5 shards": dense(),
@@ -16,12 +16,19 @@ THREADS = (2, 64)
 
 def run(settings: Settings) -> None:
     columns = ["source", *(f"{count} threads" for count in THREADS)]
-    print_table("Peak resident memory, MiB", columns, _rows(settings))
+    settings.table("memory", columns, _rows(settings))
 
 
 def _rows(settings: Settings) -> Iterator[list[str]]:
     model, out = settings.scratch / "model", settings.scratch / "out"
     for name, shards in MODELS.items():
-        command = [*FP8CONVERT, "convert", write_model(model, shards), out, "--device", "cpu"]
+        command = [
+            *FP8CONVERT,
+            "convert",
+            write_model(model, shards, sparse=True),
+            out,
+            "--device",
+            "cpu",
+        ]
         yield [name, *(f"{peak_mib([*command, f'--threads={n}'], out):.0f}" for n in THREADS)]
         shutil.rmtree(model)

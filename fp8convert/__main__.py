@@ -19,6 +19,13 @@ def main() -> None:
                 signal.signal(stop, signal.default_int_handler)
         from fp8convert.cli.app import app
 
+        # typer would build every command's flags on each run.
+        asked = [
+            one
+            for one in app.registered_commands
+            if [getattr(one.callback, "__name__", "")] == sys.argv[1:2]
+        ]
+        app.registered_commands = asked or app.registered_commands
         app(prog_name="fp8convert")
     except KeyboardInterrupt:  # before a command could report it
         sys.exit(128 + signal.SIGINT)

@@ -30,7 +30,7 @@ include(CheckCXXSourceCompiles)
 check_cxx_source_compiles("int main() { return __x86_64__; }" TARGETS_X86_64)
 if(TARGETS_X86_64)
   target_sources(cpu PRIVATE cpu/avx2.cpp cpu/avx512.cpp)
-  set_source_files_properties(cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-mfma")
   set_source_files_properties(cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw")
 endif()
 

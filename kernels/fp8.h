@@ -40,7 +40,7 @@ FP8_INLINE T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
-// The value of a finite weight, from its zero-extended bits.
+// The value of a weight, from its zero-extended bits.
 template <Dtype dtype, class F, class U>
 FP8_INLINE F widen(U bits) {
   if constexpr (dtype == F32) {
@@ -51,7 +51,8 @@ FP8_INLINE F widen(U bits) {
     // Move the exponent's bias from 15 to 127. A subnormal is read as 1.m * 2^-14, less the 1.
     const U fields = (bits & 0x7FFFu) << 13;
     const U subnormal = bit_cast<U>(bit_cast<F>(fields + (113u << 23)) - 0x1p-14f);
-    return bit_cast<F>((fields <= MANTISSA ? subnormal : fields + (112u << 23)) | bits >> 15 << 31);
+    const U normal = fields < (31u << 23) ? fields + (112u << 23) : fields | EXPONENT;
+    return bit_cast<F>((fields <= MANTISSA ? subnormal : normal) | bits >> 15 << 31);
   }
 }
 
@@ -85,19 +86,22 @@ FP8_INLINE U e4m3(F x) {
          (bits >> 24 & 0x80u);
 }
 
-// The bits of code * scale in `dtype`: nearest, ties to even. Every NaN comes out as the same one.
-template <Dtype dtype>
-FP8_INLINE unsigned dequantized(unsigned code, float scale) {
-  // Shifted into the fields of an fp16, a code is worth 1/256 of its value.
-  const float product = widen<F16, float>((code + (code & 0x80u)) << 7) * 256.0f * scale;
-  const unsigned bits = bit_cast<unsigned>(product), magnitude = bits & 0x7FFFFFFFu;
-  const bool nan = ((code & 0x7Fu) == 0x7Fu) | (magnitude > EXPONENT);
+// Shifted into the fields of an fp16, a code is worth 1/256 of its value.
+template <class T>
+FP8_INLINE T half_of(T code) {
+  return (code & 0x7F) == 0x7F ? T(0x7E00) : T(T(code + (code & 0x80)) << 7);
+}
+
+// The bits of x in `dtype`: nearest, ties to even. Every NaN comes out as the same one.
+template <Dtype dtype, class U, class F>
+FP8_INLINE U narrowed(F x) {
   constexpr unsigned bits_of_65536 = 0x47800000u;  // where fp16's infinity lies
-  unsigned rounded = bits;
-  if constexpr (dtype == BF16) rounded = bit_cast<unsigned>(to_bf16<unsigned>(product)) >> 16;
+  U bits = bit_cast<U>(x);
+  if constexpr (dtype == BF16) bits = bit_cast<U>(to_bf16<U>(x)) >> 16;
   if constexpr (dtype == F16)
-    rounded = nearest_code<10, -14, float>(smaller(magnitude, bits_of_65536)) | bits >> 31 << 15;
-  return !nan ? rounded : dtype == F32 ? QUIET_NAN : dtype == BF16 ? 0x7FC0u : 0x7E00u;
+    bits = nearest_code<10, -14, F>(smaller(bits & 0x7FFFFFFFu, U{} + bits_of_65536)) |
+           bits >> 31 << 15;
+  return x == x ? bits : U{} + (dtype == F32 ? QUIET_NAN : dtype == BF16 ? 0x7FC0u : 0x7E00u);
 }
 
 }  // namespace fp8

@@ -24,15 +24,6 @@ FP8_INLINE constexpr CodeRule applied_rule(Recipe recipe) {
   return multiplies ? MULTIPLIER : CodeRule(recipe.code_rule);
 }
 
-// A block's largest magnitude, from the largest of its weights' bits with the sign masked off.
-// Such bits sort as the magnitudes do, with infinity and NaN on top.
-template <Dtype dtype, class F, class U>
-FP8_INLINE F magnitude_of(U peak) {
-  const F value = widen<dtype, F>(peak);
-  if constexpr (dtype == F16) return peak < 0x7C00u ? value : bit_cast<F>(U{} + QUIET_NAN);
-  else return value;
-}
-
 // Adding `carry` to the mantissa lets it carry into the exponent: a log2 with no rounding in it.
 // It works on twice the scale, which is a normal number even for the least scale, 2^-127.
 template <class U, class F>
@@ -96,6 +87,18 @@ FP8_INLINE F apply(F weight, F operand) {
   else if constexpr (rule == PRESCALE) return weight * 448.0f / operand;
   else return weight / operand;
 }
+
+// For 16-bit weights, a division with the one rounding of a true one but not its cost. A fused
+// multiply-add gives the estimate's excess exactly, and a second takes it off. The tests try every
+// pair of mantissas under each recipe. Written with these signs, -0 stays -0.
+template <CodeRule rule, class F, class Fma>
+FP8_INLINE F apply_quickly(F weight, F divisor, F reciprocal, Fma fma) {
+  const F number = rule == PRESCALE ? weight * 448.0f : weight, estimate = number * reciprocal;
+  return fma(-fma(estimate, divisor, -number), reciprocal, estimate);
+}
+
+// Between these divisors nothing overflows, and the excess underflows only where the code is zero.
+constexpr float LEAST_QUICK_DIVISOR = 0x1p-80f, LARGEST_QUICK_DIVISOR = 0x1p100f;
 
 // A bf16 scale is the top half of its float32, and an e8m0 scale is its exponent field.
 FP8_INLINE void store_scale(void* scales, long long at, int bytes, float scale) {

@@ -159,7 +159,7 @@ def plan_for(
 
 def _follow(options: Options, choices: Choices, files: JoinedFiles) -> tuple[Choices, Note]:
     """What the user has not chosen, the reference does."""
-    from fp8convert.comparing import search
+    from fp8convert.comparing import search  # few conversions need it, and all would wait
 
     assert options.like
     reference = Inventory(files.add(locate(options.like)), choices.rules)

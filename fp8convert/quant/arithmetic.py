@@ -7,6 +7,7 @@ rounding to bf16. Each step is one float32 operation.
 import math
 from dataclasses import astuple, dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class ScaleDtype(IntEnum):
     def __str__(self) -> str:
         return self.name.lower()
 
-    @property
+    @cached_property
     def bits(self) -> np.dtype[np.unsignedinteger[Any]]:
         return np.dtype(f"u{self.value}")
 
@@ -60,7 +61,7 @@ class ScaleDtype(IntEnum):
         """A bf16 is the top half of a float32, and an e8m0 is its exponent field."""
         return {4: 0, 2: 16, 1: 23}[self]
 
-    @property
+    @cached_property
     def infinity(self) -> int:
         """The least bits that are not a finite, positive scale's."""
         return 0x7F800000 >> self.shift
@@ -103,7 +104,7 @@ class Arithmetic:
     subnormal_divisor: float = 0  # if set: what the weights under the scale 2^-127 are divided by
     scale_dtype: ScaleDtype = ScaleDtype.FP32
 
-    @property
+    @cached_property
     def fields(self) -> tuple[float, ...]:
         return astuple(self)
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class Dtype(IntEnum):
     F16 = 1
     F32 = 2
 
-    @property
+    @cached_property
     def bits(self) -> np.dtype[np.unsignedinteger[Any]]:
         return np.dtype(np.uint32 if self is Dtype.F32 else np.uint16)
 
@@ -32,9 +33,19 @@ class Dtype(IntEnum):
         """The bits of +inf. Without the sign, all below are finite and all above are NaN."""
         return (0x7F80, 0x7C00, 0x7F800000)[self]
 
-    @property
+    @cached_property
     def sign(self) -> int:
         return 1 << (8 * self.bits.itemsize - 1)
+
+    @cache
+    def bits_above(self, value: float) -> int:
+        """Bits of a magnitude that is no less than `value`."""
+        number = (
+            np.float16(value).view(np.uint16)
+            if self is Dtype.F16
+            else np.float32(value).view(np.uint32)
+        )
+        return (int(number) >> 16 * (self is Dtype.BF16)) + 1
 
     def widen(self, bits: Bits) -> NDArray[np.float32]:
         if self is Dtype.F16:

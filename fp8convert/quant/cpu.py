@@ -3,7 +3,6 @@
 import ctypes
 from functools import cache
 
-from fp8convert.quant.arithmetic import Arithmetic
 from fp8convert.quant.backend import Backend, Bits, Bytes, Kernel
 from fp8convert.quant.installed import kernels_folder
 
@@ -42,11 +41,6 @@ class _Job(ctypes.Structure):
 
 
 @cache
-def _recipe(arithmetic: Arithmetic) -> _Recipe:
-    return _Recipe(*arithmetic.fields)
-
-
-@cache
 def library() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL(str(kernels_folder() / "cpu.so"))
@@ -79,7 +73,7 @@ class CpuBackend(Backend):
             *weights.shape,
             *kernel.block,
             kernel.dtype,
-            _recipe(kernel.arithmetic),
+            kernel.arithmetic.fields,
             None if amax is None else ctypes.pointer(ctypes.c_float(amax)),
         )
         (self._dequantize if kernel.inverse else self._quantize)(ctypes.byref(job))

@@ -90,24 +90,21 @@ def measure_slowly(a: Side, b: Side) -> Measures:
 
 
 def _decoded(side: Side) -> tuple[Floats, Floats]:
-    half_steps: Any = 0
+    relative, absolute = np.float32(side.relative), np.float32(side.absolute)
     if side.scales is None:
         values = side.dtype.widen(side.values)
-    else:
-        magnitudes = side.values.astype(np.uint16) & 0x7F
-        # Shifted into the fields of an fp16, a code is worth 1/256 of its value.
-        numbers = (
-            Dtype.F16.widen(np.uint16(128) * (side.values + (side.values & np.uint16(0x80)))) * 256
-        )
-        rows, cols = (
-            np.arange(count) // (count if side == WHOLE else side)
-            for count, side in zip(side.values.shape, side.block, strict=True)
-        )
-        scales = side.scales[np.ix_(rows, cols)]
-        values = np.where(magnitudes == 0x7F, np.float32("nan"), numbers * scales)
-        # Under MX's floor rule, the top code stands for all up to 512: four half steps.
-        saturated = (magnitudes == 0x7E) & (scales.view(np.uint32) & 0x007FFFFF == 0)
-        exponents = np.maximum(magnitudes >> 3, 1).astype(np.int32) - 11 + 2 * saturated
-        half_steps = np.ldexp(np.float32(1), exponents) * abs(scales)
-    relative, absolute = np.float32(side.relative), np.float32(side.absolute)
-    return values, half_steps + ((half_steps + abs(values)) * relative + absolute)
+        return values, abs(values) * relative + absolute
+    # Shifted into the fields of an fp16, a code is worth 1/256 of its value.
+    halves = Dtype.F16.widen(np.uint16(128) * (side.values + (side.values & np.uint16(0x80))))
+    halves[side.values & 0x7F == 0x7F] = np.nan
+    rows, cols = (
+        np.arange(count) // (count if length == WHOLE else length)
+        for count, length in zip(side.values.shape, side.block, strict=True)
+    )
+    scales = side.scales[np.ix_(rows, cols)]
+    values = halves * 256 * scales
+    # Half a step is 1/16 of a code's binade. Under MX's floor rule, 448 stands for all up to 512.
+    binades = np.maximum((halves.view(np.uint32) & 0x7F800000).view(np.float32), 2**-14)
+    binades[(abs(halves) == 1.75) & (scales.view(np.uint32) & 0x007FFFFF == 0)] = 4
+    half_steps = binades * (abs(scales) * 16 * (1 + relative))
+    return values, half_steps + (abs(values) * relative + absolute)

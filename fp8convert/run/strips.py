@@ -10,7 +10,7 @@ import numpy as np
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.matrix import Matrix
 from fp8convert.planning.jobs import Copy, Job, Recode, kernel_to_run
-from fp8convert.quant.backend import Dtype
+from fp8convert.quant.backend import Bits, Dtype
 from fp8convert.quant.blocks import CHANNEL, TENSOR, WHOLE, Block
 from fp8convert.run.budget import Budget
 from fp8convert.run.tiles import Tile, Tiling
@@ -86,15 +86,23 @@ class QuantizeStrip(NamedTuple):
 
         if scales.max() >= kernel.arithmetic.scale_dtype.infinity:
             check_finite(job.tensor, self.weights, weights, kernel.dtype)
-        if id(job) not in self.alive:
-            floor = max(kernel.arithmetic.floor, DEAD_BELOW)
-            if kernel.dtype.amax(weights[0, :64]) > floor or kernel.dtype.amax(weights) > floor:
-                self.alive.add(id(job))
+        note_if_alive(job, weights, self.alive)
 
         tile.of(job.codes).write(work.sink, codes)
         # The pieces of one block all write its scale, with the same value.
         place = tile.of_scales(job.scales, job.kernel.block)
         place.write(work.sink, scales[: place.rows])
+
+
+def note_if_alive(job: Recode, weights: Bits, alive: set[int]) -> None:
+    """Nearly always, the first weight settles it."""
+    dtype, floor = job.kernel.dtype, max(job.kernel.arithmetic.floor, DEAD_BELOW)
+    if (
+        id(job) in alive
+        or weights.item(0) & ~dtype.sign > dtype.bits_above(floor)
+        or dtype.amax(weights) > floor
+    ):
+        alive.add(id(job))
 
 
 class DequantizeStrip(NamedTuple):

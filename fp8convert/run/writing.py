@@ -5,8 +5,8 @@ from functools import partial
 
 from fp8convert.checkpoint.writer import Sink
 from fp8convert.planning.jobs import OutputFile, Recode
+from fp8convert.run.batches import cut_all
 from fp8convert.run.executor import Executor, Task
-from fp8convert.run.strips import cut
 
 
 def write_files(
@@ -29,7 +29,7 @@ def write_files(
 
     executor.run(
         Task(
-            (strip for job in output.jobs for strip in cut(job, executor.budget, alive)),
+            cut_all(output.jobs, executor.budget, alive),
             partial(begin, output),
             output.sources,
         )

@@ -1,7 +1,8 @@
-// The AVX2 (with F16C) version of the CPU kernel.
+// The AVX2 (with F16C and FMA) version of the CPU kernel.
 #include <immintrin.h>
 
 #define VECTOR_BYTES 32
+#define HAS_FMA true
 #include "dequantize.h"
 #include "measure.h"
 #include "quantize.h"
@@ -15,6 +16,8 @@ U32 load_zero_extended(const uint16_t* from) {
 }
 
 Floats load_halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 // A pack works inside each 128-bit lane; the permutations put the lanes' pieces back in order.
 I8 narrow(I16 a, I16 b) {

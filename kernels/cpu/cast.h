@@ -11,6 +11,9 @@ constexpr int STEP = VECTOR_BYTES;  // weights in one cast
 template <Dtype dtype>
 constexpr int WEIGHTS_FOR_OPERAND = dtype == BF16 ? 2 : 1;
 
+// Where bf16 weights are divided quickly, each operand has its reciprocal this many words on.
+constexpr int TO_RECIPROCALS = 2048 + 2 * WORDS;
+
 // --- bf16 weights, in 16-bit integers ---
 
 // The origin is the bits of scale * 2^-7. Subtracting it from a magnitude's bits divides by a
@@ -50,11 +53,11 @@ FP8_INLINE I16 any_code(I16 quotient) {
 }
 
 // `quotient_of` takes magnitudes and their operands. Without `clamp`, none may be above 448.
-template <I16 quotient_of(I16, U32), bool clamp>
+template <I16 quotient_of(I16, const uint32_t*), bool clamp>
 FP8_INLINE I8 cast_bf16(const uint16_t* weights, const uint32_t* operands) {
   const I16 a = load<I16>(weights), b = load<I16>(weights + STEP / 2);
-  const I16 a_quotient = quotient_of(a & 0x7FFF, load<U32>(operands));
-  const I16 b_quotient = quotient_of(b & 0x7FFF, load<U32>(operands + WORDS));
+  const I16 a_quotient = quotient_of(a & 0x7FFF, operands);
+  const I16 b_quotient = quotient_of(b & 0x7FFF, operands + WORDS);
   I8 codes = narrow(round_off<4>(a_quotient), round_off<4>(b_quotient));
   if constexpr (clamp) codes = smaller(codes, I8{} + CODE_OF_448);
   // Codes below 8 are subnormal: about one in 5,000, unless the block has a large outlier.
@@ -62,13 +65,21 @@ FP8_INLINE I8 cast_bf16(const uint16_t* weights, const uint32_t* operands) {
   return codes | (narrow(a, b) & -128);
 }
 
-FP8_INLINE I16 by_origins(I16 magnitudes, U32 origins) { return magnitudes - I16(origins); }
+FP8_INLINE I16 by_origins(I16 magnitudes, const uint32_t* origins) {
+  return magnitudes - load<I16>(origins);
+}
 
 // Any other scale is applied in float32, and the result is cut back to 16 bits.
-template <CodeRule rule>
-FP8_INLINE I16 by_floats(I16 magnitudes, U32 operands) {
-  const U32 even = U32(apply<rule>(Floats(U32(magnitudes) << 16), Floats(operands)));
-  const U32 odd = U32(apply<rule>(Floats(U32(magnitudes) & 0xFFFF0000u), Floats(operands)));
+template <CodeRule rule, bool quickly>
+FP8_INLINE I16 by_floats(I16 magnitudes, const uint32_t* operands) {
+  const auto scaled = [&](U32 bits) {
+    const Floats weights = Floats(bits), operand = load<Floats>(operands);
+    if constexpr (!quickly) return U32(apply<rule>(weights, operand));
+    else
+      return U32(
+          apply_quickly<rule>(weights, operand, load<Floats>(operands + TO_RECIPROCALS), fused));
+  };
+  const U32 even = scaled(U32(magnitudes) << 16), odd = scaled(U32(magnitudes) & 0xFFFF0000u);
   const I16 kept = weave(even >> 16, odd), cut = weave(even, odd << 16);
   const auto any = [](I16 bits) { return I16(smaller(U16(bits), U16{} + 1)); };
   // Round up if more than half was cut, or just half from an odd number.
@@ -83,7 +94,7 @@ FP8_INLINE I16 by_floats(I16 magnitudes, U32 operands) {
 template <Dtype dtype, CodeRule rule>
 FP8_INLINE I8 cast(const BitsOf<dtype>* weights, const uint32_t* operands) {
   if constexpr (dtype == BF16) {
-    return cast_bf16<by_floats<rule>, true>(weights, operands);
+    return cast_bf16<by_floats<rule, false>, true>(weights, operands);
   } else {
     const auto quarter = [&](int i) {
       Floats weight;

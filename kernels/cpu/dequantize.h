@@ -1,26 +1,50 @@
-// Codes and scales back to weights. The compiler vectorizes the inner loop for each version.
+// Codes and scales back to weights.
 #pragma once
 
 #include "vectors.h"
 
 namespace {
 
+constexpr int CHUNK = 1024;  // columns that go through the first cache at once
+
+// Some codes of one row, as fp16 numbers that are worth 1/256 of them: hardware can widen those.
+struct Halves {
+  alignas(CACHE_LINE) uint16_t at[CHUNK + WORDS];
+
+  Halves(const uint8_t* __restrict codes, int count) {
+    for (int i = 0; i < count; ++i) at[i] = half_of<uint16_t>(codes[i]);
+    memset(at + count, 0, WORDS * sizeof *at);
+  }
+};
+
+// Calls `use(start, end, across)` for each block's part of `count` columns that begin at `col`.
+// It may work in whole vectors, since what it does past `end` is done again by the next call.
+template <class Use>
+FP8_INLINE void for_each_block(int64_t col, int count, int64_t width, Use use) {
+  int64_t across = col / width;
+  for (int start = 0, end = smaller<int64_t>(width - col % width, count); start < count;
+       start = end, end = smaller<int64_t>(end + width, count))
+    use(start, end, across++);
+}
+
 template <Dtype dtype>
 void dequantize_as(const Job job) {
   const int64_t height = job.block_rows == WHOLE ? job.rows : job.block_rows;
   const int64_t width = job.block_cols == WHOLE ? job.cols : job.block_cols;
-  const int64_t across = (job.cols + width - 1) / width;
-  for (int64_t row = 0; row < job.rows; ++row) {
-    const uint8_t* __restrict codes = job.codes + row * job.cols;
-    auto* __restrict weights = static_cast<BitsOf<dtype>*>(job.weights) + row * job.cols;
-    int64_t block = row / height * across;
-    for (int64_t start = 0; start < job.cols; start += width) {
-      const float scale = load_scale(job.scales, block++, job.recipe.scale_bytes);
-      const int64_t end = smaller(start + width, job.cols);
-      for (int64_t col = start; col < end; ++col)
-        weights[col] = dequantized<dtype>(codes[col], scale);
+  const int64_t blocks_in_row = (job.cols + width - 1) / width;
+  alignas(CACHE_LINE) uint32_t bits[CHUNK + WORDS];
+  for (int64_t row = 0; row < job.rows; ++row)
+    for (int64_t col = 0, first = row / height * blocks_in_row; col < job.cols; col += CHUNK) {
+      const int count = smaller<int64_t>(CHUNK, job.cols - col);
+      const Halves halves(job.codes + row * job.cols + col, count);
+      for_each_block(col, count, width, [&](int start, int end, int64_t across) {
+        const float scale = load_scale(job.scales, first + across, job.recipe.scale_bytes);
+        for (int i = start; i < end; i += WORDS)
+          store(bits + i, narrowed<dtype, U32>(load_halves(halves.at + i) * 256.0f * scale));
+      });
+      auto* __restrict weights = static_cast<BitsOf<dtype>*>(job.weights) + row * job.cols + col;
+      for (int i = 0; i < count; ++i) weights[i] = bits[i];
     }
-  }
 }
 
 inline void dequantize(const Job& job) {

@@ -1,4 +1,5 @@
-// Peaks: the largest of some weights' bits, with the sign masked off.
+// Peaks: the largest of some weights' bits, with the sign masked off. Such bits sort as the
+// magnitudes do, with infinity and NaN on top.
 #pragma once
 
 #include "vectors.h"

@@ -1,5 +1,6 @@
 // The portable version of the CPU kernel: 16-byte vectors, which become NEON on Arm, SSE2 on x86.
 #define VECTOR_BYTES 16
+#define HAS_FMA false
 #include "dequantize.h"
 #include "measure.h"
 #include "quantize.h"
@@ -17,6 +18,8 @@ U32 load_zero_extended(const uint16_t* from) {
 }
 
 Floats load_halves(const uint16_t* from) { return widen<F16, Floats>(load_zero_extended(from)); }
+
+Floats fused(Floats, Floats, Floats) { __builtin_trap(); }
 
 I8 narrow(I16 a, I16 b) {
   const auto clamp = [](I16 x) { return smaller(larger(x, I16{} - 128), I16{} + 127); };
@@ -62,6 +65,8 @@ FP8_EXPORT int fp8_runs_avx512() {
   return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
 }
 // Older compilers cannot ask for F16C, which every processor with AVX2 has.
-FP8_EXPORT int fp8_runs_avx2() { return __builtin_cpu_supports("avx2"); }
+FP8_EXPORT int fp8_runs_avx2() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
 #endif
 FP8_EXPORT int fp8_runs_portable() { return 1; }

@@ -12,6 +12,10 @@ constexpr int ROW_PANEL_COLS = 4096;  // for blocks of one row; holds WORDS of t
 // This many codes would leave the cache before anyone read them, so they are not stored in it.
 constexpr int64_t TOO_MANY_TO_CACHE = 32 << 20;
 
+enum Operands { FLOATS, WITH_RECIPROCALS, ORIGINS };
+constexpr int OPERAND_WORDS = 2 * TO_RECIPROCALS;
+static_assert(2 * TO_RECIPROCALS >= ROW_PANEL_COLS + 2 * WORDS);
+
 template <Dtype dtype>
 struct Panel {
   using Bits = BitsOf<dtype>;
@@ -59,33 +63,66 @@ struct Panel {
     }
   }
 
-  // Whether scales from `least` up can be applied as origins, in place of float operands.
-  static bool takes_origins(const Recipe& recipe, float least) {
-    return dtype == BF16 && has_powers_of_two(recipe) && least >= LEAST_INTEGER_SCALE;
+  // The fastest kind for these scales and the float operands that go with them.
+  static Operands kind_for(const Recipe& recipe, const float* scales, const float* operands,
+                           int count) {
+    if (dtype != BF16) return FLOATS;
+    const bool integers = has_powers_of_two(recipe);
+    int32_t least = QUIET_NAN, largest = 0;  // as bits, which compilers can vectorize
+    for (int i = 0; i < count; ++i) {
+      const int32_t bits = bit_cast<int32_t>((integers ? scales : operands)[i]);
+      least = smaller(least, bits), largest = larger(largest, bits);
+    }
+    if (integers) return bit_cast<float>(least) >= LEAST_INTEGER_SCALE ? ORIGINS : FLOATS;
+    const bool quick = bit_cast<float>(least) > LEAST_QUICK_DIVISOR &&
+                       bit_cast<float>(largest) < LARGEST_QUICK_DIVISOR;
+    return HAS_FMA && applied_rule(recipe) != MULTIPLIER && quick ? WITH_RECIPROCALS : FLOATS;
   }
 
-  void cast_with(const uint32_t* operands, bool are_origins) const {
+  // Gives each block's `cols` columns their operands. It may run on to the end of a vector.
+  template <int cols>
+  static void spread(Operands kind, const float* scales, const float* of_blocks, int blocks,
+                     uint32_t* operands) {
+    const auto fill = [&](uint32_t* to, auto words_of) {
+      for (int first = 0; first < blocks; first += WORDS) {
+        alignas(CACHE_LINE) uint32_t words[WORDS];
+        store(words, words_of(first));
+        for (int i = 0; i < smaller(WORDS, blocks - first); ++i, to += cols / SHARING)
+          for (int word = 0; word * SHARING < cols; word += WORDS)
+            store(to + word, U32{} + words[i]);
+      }
+    };
+    if (kind == ORIGINS)
+      return fill(operands, [&](int i) { return pairs_of_origins(load<Floats>(scales + i)); });
+    fill(operands, [&](int i) { return load<U32>(of_blocks + i); });
+    if (kind == WITH_RECIPROCALS)
+      fill(operands + TO_RECIPROCALS,
+           [&](int i) { return U32(1.0f / load<Floats>(of_blocks + i)); });
+  }
+
+  template <CodeRule rule>
+  void cast_by(Operands kind, const uint32_t* operands) const {
+    if constexpr (dtype == BF16 && HAS_FMA && rule != MULTIPLIER)
+      if (kind == WITH_RECIPROCALS) return sweep<cast_bf16<by_floats<rule, true>, true>>(operands);
+    sweep<cast<dtype, rule>>(operands);
+  }
+
+  void cast_with(Operands kind, const uint32_t* operands) const {
     if constexpr (dtype == BF16) {
-      if (are_origins && job.recipe.scale_rule == MX_FLOOR)
+      if (kind == ORIGINS && job.recipe.scale_rule == MX_FLOOR)
         return sweep<cast_bf16<by_origins, true>>(operands);
-      if (are_origins) return sweep<cast_bf16<by_origins, false>>(operands);
+      if (kind == ORIGINS) return sweep<cast_bf16<by_origins, false>>(operands);
     }
     switch (applied_rule(job.recipe)) {
       case DIVIDE:
-        return sweep<cast<dtype, DIVIDE>>(operands);
+        return cast_by<DIVIDE>(kind, operands);
       case DIVIDE_TO_BF16:
-        return sweep<cast<dtype, DIVIDE_TO_BF16>>(operands);
+        return cast_by<DIVIDE_TO_BF16>(kind, operands);
       case PRESCALE:
-        return sweep<cast<dtype, PRESCALE>>(operands);
+        return cast_by<PRESCALE>(kind, operands);
       default:
-        return sweep<cast<dtype, MULTIPLIER>>(operands);
+        return cast_by<MULTIPLIER>(kind, operands);
     }
-  }
-
-  // Gives `cols` columns one operand, and may run on to the end of a vector.
-  FP8_INLINE void spread(uint32_t operand, int cols, uint32_t* operands) {
-    for (int word = 0; word * SHARING < cols; word += WORDS)
-      store(operands + word, U32{} + operand);
   }
 
   template <int block_cols>
@@ -101,26 +138,21 @@ struct Panel {
     }
 
     const Recipe recipe = job.recipe;
-    alignas(CACHE_LINE) float scales[ROW_PANEL_COLS / block_cols];
-    alignas(CACHE_LINE) uint32_t of_blocks[ROW_PANEL_COLS / block_cols];
+    alignas(CACHE_LINE) float scales[ROW_PANEL_COLS / block_cols],
+        of_blocks[ROW_PANEL_COLS / block_cols];
     for (int i = 0; i < spans; ++i) {
       const U32 peak = Peaks<dtype>::template of_groups<block_cols>(peaks + i * span);
-      const auto scaling = scaling_of<U32>(magnitude_of<dtype, Floats>(peak), recipe);
+      const auto scaling = scaling_of<U32>(widen<dtype, Floats>(peak), recipe);
       store(scales + i * WORDS, scaling.scale);
       store(of_blocks + i * WORDS, scaling.operand);
     }
-    int32_t least = QUIET_NAN;  // as bits, since compilers do not vectorize a minimum of floats
-    for (int i = 0; i < blocks; ++i) least = smaller(least, bit_cast<int32_t>(scales[i]));
-    const bool origins = takes_origins(recipe, bit_cast<float>(least));
-    for (int i = 0; origins && i < blocks; i += WORDS)
-      store(of_blocks + i, pairs_of_origins(load<Floats>(scales + i)));
     store_scales(scales, blocks, first_scale);
 
-    alignas(CACHE_LINE) uint32_t operands[ROW_PANEL_COLS / SHARING + WORDS];
+    const Operands kind = kind_for(recipe, scales, of_blocks, blocks);
+    alignas(CACHE_LINE) uint32_t operands[OPERAND_WORDS];
     // Whole spans, since the last cast of a row reads operands beyond its columns.
-    for (int i = 0; i < spans * WORDS; ++i)
-      spread(of_blocks[i], block_cols, operands + i * (block_cols / SHARING));
-    cast_with(operands, origins);
+    spread<block_cols>(kind, scales, of_blocks, spans * WORDS, operands);
+    cast_with(kind, operands);
   }
 
   void store_scales(const float* scales, int count, int64_t first) const {
@@ -149,21 +181,20 @@ void quantize_blocks(Job job) {
 template <Dtype dtype>
 void quantize_rows(const Job& job) {
   const auto* weights = static_cast<const BitsOf<dtype>*>(job.weights);
-  alignas(CACHE_LINE) uint32_t operands[PANEL_COLS];
+  alignas(CACHE_LINE) uint32_t operands[OPERAND_WORDS];
   for (int64_t row = 0; row < job.rows; ++row, weights += job.cols) {
-    const float amax =
-        job.amax ? *job.amax
-                 : magnitude_of<dtype, float, unsigned>(Peaks<dtype>::of_row(weights, job.cols));
-    const auto [scale, operand] = scaling_of<unsigned>(amax, job.recipe);
-    store_scale(job.scales, row, job.recipe.scale_bytes, scale);
-    const bool origins = Panel<dtype>::takes_origins(job.recipe, scale);
-    const uint32_t word =
-        origins ? pairs_of_origins(Floats{} + scale)[0] : bit_cast<uint32_t>(operand);
-    Panel<dtype>::spread(word, PANEL_COLS, operands);
+    const float amax = job.amax
+                           ? *job.amax
+                           : widen<dtype, float, unsigned>(Peaks<dtype>::of_row(weights, job.cols));
+    const auto scaling = scaling_of<unsigned>(amax, job.recipe);
+    store_scale(job.scales, row, job.recipe.scale_bytes, scaling.scale);
+    const float scale[WORDS] = {scaling.scale}, operand[WORDS] = {scaling.operand};
+    const Operands kind = Panel<dtype>::kind_for(job.recipe, scale, operand, 1);
+    Panel<dtype>::template spread<PANEL_COLS>(kind, scale, operand, 1, operands);
     for (int64_t col = 0; col < job.cols; col += PANEL_COLS) {
       Panel<dtype> panel(job, row, col, PANEL_COLS);
       panel.to_next = job.cols;  // this row is in the cache already
-      panel.cast_with(operands, origins);
+      panel.cast_with(kind, operands);
     }
   }
 }

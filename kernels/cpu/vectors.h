@@ -1,5 +1,5 @@
 // The CPU kernel is written once, in GCC's and Clang's vector types. A version defines VECTOR_BYTES
-// and supplies the few operations below, which those types cannot express well.
+// and HAS_FMA, and supplies the few operations below, which those types cannot express well.
 #pragma once
 
 #include "job.h"
@@ -22,7 +22,8 @@ using Floats = VectorOf<float>::type;
 inline I16 saturating_sub(I16 a, I16 b);  // as unsigned numbers, and stops at 0
 inline U32 load_zero_extended(const uint16_t* from);
 inline Floats load_halves(const uint16_t* from);
-inline I8 narrow(I16 a, I16 b);  // saturating
+inline Floats fused(Floats a, Floats b, Floats c);  // a * b + c, rounded once; only with HAS_FMA
+inline I8 narrow(I16 a, I16 b);                     // saturating
 inline bool any_below(I8 bytes, int8_t bound);
 inline I8 low_bytes(U32 a, U32 b, U32 c, U32 d);
 inline I16 weave(U32 low, U32 high);  // each word's low half from one, its high half from the other

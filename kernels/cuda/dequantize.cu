@@ -1,6 +1,10 @@
 // Codes and scales back to weights. A thread takes one run, which lies in one block.
 #include "runs.h"
 
+FP8_INLINE unsigned dequantized(unsigned code, float scale) {
+  return narrowed<dtype, unsigned>(widen_half(half_of(code)) * 256.0f * scale);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     kernel(const Inputs inputs, char* __restrict__ weights, const void* __restrict__ scales,
            long long rows, long long cols, const float*) {
@@ -22,14 +26,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Run run = {};
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
-      const unsigned bits = dequantized<dtype>(codes.words[i / 4] >> (i % 4 * 8) & 0xFFu, scale);
+      const unsigned bits = dequantized(codes.words[i / 4] >> (i % 4 * 8) & 0xFFu, scale);
       run.words[i * WEIGHT_BYTES / 4] |= bits << (i * WEIGHT_BYTES % 4 * 8);
     }
     *(Run*)to = run;
   } else {
     for (int i = 0; i < RUN && col + i < cols; ++i) {
-      if constexpr (dtype == F32) ((unsigned*)to)[i] = dequantized<dtype>(from[i], scale);
-      else ((unsigned short*)to)[i] = dequantized<dtype>(from[i], scale);
+      if constexpr (dtype == F32) ((unsigned*)to)[i] = dequantized(from[i], scale);
+      else ((unsigned short*)to)[i] = dequantized(from[i], scale);
     }
   }
 }

@@ -79,21 +79,24 @@ FP8_INLINE float team_amax(unsigned peak) {
     for (int warp = 0; warp < TEAM / 32; ++warp)
       peak = larger(peak, of_warp[threadIdx.x / TEAM * (TEAM / 32) + warp]);
   }
-  return magnitude_of<dtype, float>(peak);
+  return widen<dtype, float>(peak);
+}
+
+FP8_INLINE float widen_half(unsigned bits) {
+#ifdef __CUDA_ARCH__
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
+  return value;
+#else
+  return widen<F16, float>(bits);
+#endif
 }
 
 FP8_INLINE float weight_at(const Run& run, int i) {
   if constexpr (dtype == F32) return bit_cast<float>(run.words[i]);
   const unsigned word = run.words[i / 2];
   const unsigned bits = i % 2 ? word >> 16 : word & 0xFFFFu;
-#ifdef __CUDA_ARCH__
-  if constexpr (dtype == F16) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
-    return value;
-  }
-#endif
-  return widen<dtype, float>(bits);
+  return dtype == F16 ? widen_half(bits) : widen<BF16, float>(bits);
 }
 
 FP8_INLINE unsigned two_codes(float first, float second) {
@@ -106,28 +109,15 @@ FP8_INLINE unsigned two_codes(float first, float second) {
 #endif
 }
 
-// number / divisor, with the one rounding of a true division but not its cost. A fused multiply-add
-// gives the estimate's excess exactly, and a second takes it off. The tests try every pair of
-// 16-bit mantissas under each recipe. Written with these signs, -0 stays -0.
-FP8_INLINE float divide_quickly(float number, float divisor, float reciprocal) {
-  const float estimate = number * reciprocal;
-  return fmaf(-fmaf(estimate, divisor, -number), reciprocal, estimate);
-}
-
-// Within these bounds nothing overflows, and the excess underflows only where the code is zero.
-FP8_INLINE bool can_divide_quickly(float divisor) {
-  return dtype != F32 && divisor > 0x1p-80f && divisor < 0x1p100f;
-}
-
 template <bool quickly>
 FP8_INLINE Codes cast_run(const Run& run, float operand) {
   constexpr CodeRule rule = applied_rule(recipe());
   const float reciprocal = 1 / operand;
   const auto scaled = [&](int i) {
     const float weight = weight_at(run, i);
-    const float number = rule == PRESCALE ? weight * 448.0f : weight;
-    const float x =
-        quickly ? divide_quickly(number, operand, reciprocal) : apply<rule>(weight, operand);
+    const auto fused = [](float a, float b, float c) { return fmaf(a, b, c); };
+    const float x = quickly ? apply_quickly<rule>(weight, operand, reciprocal, fused)
+                            : apply<rule>(weight, operand);
     return rule == DIVIDE_TO_BF16 ? to_bf16<unsigned>(x) : x;
   };
   Codes codes = {};
@@ -139,7 +129,8 @@ FP8_INLINE Codes cast_run(const Run& run, float operand) {
 
 template <int count>
 FP8_INLINE void cast(const Run (&runs)[count], float operand, Codes (&codes)[count]) {
-  if (applied_rule(recipe()) != MULTIPLIER && can_divide_quickly(operand)) {
+  constexpr bool divides = applied_rule(recipe()) != MULTIPLIER && dtype != F32;
+  if (divides && operand > LEAST_QUICK_DIVISOR && operand < LARGEST_QUICK_DIVISOR) {
 #pragma unroll
     for (int i = 0; i < count; ++i) codes[i] = cast_run<true>(runs[i], operand);
   } else {
