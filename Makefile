@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PEER := build/peer
 
-.PHONY: demo test lint gpu gpu-offline bench
+.PHONY: demo test lint faults gpu gpu-offline bench
 
 demo: $(INSTALLED)
 	$(BIN)/fp8convert convert HuggingFaceTB/SmolLM2-135M-Instruct out
@@ -17,6 +17,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+faults: $(INSTALLED)
+	$(BIN)/python -m pytest tests/run/test_resume.py --kills 200
 
 define on_gpu
 	$(1) -m pytest -m gpu --require-gpu

@@ -14,7 +14,7 @@ from fp8convert.checkpoint.source import read_source
 from fp8convert.commands.locate import locate
 from fp8convert.commands.options import PathLike, as_patterns, read_rules
 from fp8convert.commands.progress import Progress
-from fp8convert.comparing.configs import config_differences
+from fp8convert.comparing.configs import config_differences, false_label
 from fp8convert.comparing.pairs import Difference, Pair, pair_up, sampled
 from fp8convert.comparing.results import DiffResult, Explanation, verdict_of
 from fp8convert.comparing.search import names_of, search
@@ -111,6 +111,7 @@ def diff(
         base = sides["b" if fp8 == ["a"] else "a"]
         tensors, size, explanation = run.explain(base, sides[fp8[0]], fp8[0])
         explanations = [explanation]
+        structure += false_label(sides[fp8[0]].model, explanation.recipes[:1])
     else:
         tensors, size = run.compare(
             Comparison(sides["a"].model, sides["b"].model), run.choose(pairs)

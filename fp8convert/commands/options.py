@@ -88,6 +88,7 @@ class Options:
     def asked_block(self) -> Block | None:
         _one_of("scheme", self.scheme, ["block", *SCHEMES])
         block = SCHEMES.get(self.scheme or "") if self.block == "auto" else parse_block(self.block)
+        block = MX if self.scheme == "mx" and block == Block(*MX) else block
         if self.scheme and block and block.scheme != self.scheme:
             raise Fp8ConvertError(
                 f"--block {block} is of the {block.scheme} scheme, not of {self.scheme}. Drop one "

@@ -1,7 +1,7 @@
 """How two `quantization_config`s differ in what they mean, whatever their spelling."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fp8convert.comparing.pairs import Difference
 from fp8convert.engines.engines import ENGINES
@@ -9,6 +9,7 @@ from fp8convert.engines.support import Cause, Judge
 from fp8convert.formats.declared import FP8
 from fp8convert.formats.inventory import Inventory
 from fp8convert.planning.like import experts_layout_of
+from fp8convert.quant.recipes import recipe_named
 
 
 def config_differences(a: Inventory, b: Inventory) -> Iterator[Difference]:
@@ -55,3 +56,13 @@ def _misread(model: Inventory) -> dict[str | None, str]:
         for obstacle in judge.obstacles(engine)
         if obstacle.cause is Cause.SKIP_LIST
     }
+
+
+def false_label(model: Inventory, recipes: Sequence[str]) -> Iterator[Difference]:
+    """`recipes` have made the model's scales."""
+    for name in recipes if model.declared and model.declared.powers_of_two else ():
+        if not recipe_named(name).arithmetic.has_powers_of_two:
+            text = (
+                f"The config says ue8m0, but the scales are those of {name}, and no powers of two."
+            )
+            yield Difference(kind="config", tensor=None, text=text)

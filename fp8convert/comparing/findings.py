@@ -171,6 +171,10 @@ def of_engines(judge: Judge, engine: Engine | None, tp: int | None) -> Iterator[
     for name, readings in misread.items():
         readers = ", ".join(reader for reader, _ in readings)
         yield finding("skip_list", f"As read by {readers}, {readings[0][1]}.", name)
+    for name in judge.unlisted_towers():  # some engines never quantize a tower, or rename entries
+        yield finding(
+            "skip_list", f"The skip list does not name {name}, which is not FP8.", name, error=False
+        )
     serving = {one.name for one in engines if one.on_grid} - {name for name, _, _ in stopped}
     if engine or not serving:
         size = f" at --tp {tp}" if tp else ""

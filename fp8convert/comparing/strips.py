@@ -14,22 +14,18 @@ from fp8convert.checkpoint.matrix import Matrix
 from fp8convert.comparing.candidates import Candidates
 from fp8convert.comparing.pairs import Pair, is_flat
 from fp8convert.comparing.tallies import Tally
-from fp8convert.formats.inventory import KV_TENSOR, Inventory, Weight, widen_scales
+from fp8convert.comparing.tolerance import Read, side_of
+from fp8convert.formats.inventory import KV_TENSOR, Inventory, Weight
 from fp8convert.model.names import is_weight
-from fp8convert.model.rules import Role
 from fp8convert.quant.backend import Bits, Dtype
 from fp8convert.quant.blocks import CHANNEL, WHOLE, Block
 from fp8convert.quant.cpu import same_bytes
-from fp8convert.quant.measure import Side, measurer
+from fp8convert.quant.measure import measurer
 from fp8convert.run.budget import Budget
 from fp8convert.run.strips import with_amax
 from fp8convert.run.tiles import Tile, Tiling
 from fp8convert.run.values import SharedAmax
 from fp8convert.run.workspace import Strip, Workspace
-
-_BF16_ROUNDING = 1.04 * 2.0**-8  # of a scale, a quotient or a weight; and a little for its effects
-_FP32_ROUNDING = 2.0**-20
-_TINY = 1e-35  # in blocks below it, scales are subnormal, and tools differ at will
 
 
 @dataclass
@@ -86,20 +82,6 @@ class Comparison:
             yield from (CompareStrip(self, pair, tile) for tile in tiles)
 
 
-class _Read(NamedTuple):
-    weight: Weight
-    model: Inventory
-    values: Bits
-    scales: Bits | None
-
-    @property
-    def scale_values(self) -> NDArray[np.float32] | None:
-        stored = self.weight.scale_tensor
-        return (
-            widen_scales(stored.dtype, self.scales) if stored and self.scales is not None else None
-        )
-
-
 class CompareStrip(NamedTuple):
     comparison: Comparison
     pair: Pair
@@ -121,7 +103,7 @@ class CompareStrip(NamedTuple):
 
     def run(self, work: Workspace) -> None:
         *a, b = (
-            _Read(weight, model, work.read(values), work.read(scales) if scales else None)
+            Read(weight, model, work.read(values), work.read(scales) if scales else None)
             for weight, model, values, scales in self._places()
         )
         tally = Tally(count=b.values.size)
@@ -146,7 +128,7 @@ class CompareStrip(NamedTuple):
                 down * max(block.rows, 0) * self.tile.cols + across * max(block.cols, 0),
             )
 
-    def _scan(self, b: _Read, tally: Tally) -> None:
+    def _scan(self, b: Read, tally: Tally) -> None:
         if (scales := b.scale_values) is not None:
             if b.values.max() == 0xFF or b.values.view(np.int8).max() == 0x7F:
                 self._mark(tally, "nan code", (b.values & 0x7F == 0x7F).argmax())
@@ -166,7 +148,7 @@ class CompareStrip(NamedTuple):
                     tally, "bad scale", ~(np.isfinite(values) & (values > 0)), Block(1, 1)
                 )
 
-    def _compare(self, a: _Read, b: _Read, tally: Tally, work: Workspace) -> None:
+    def _compare(self, a: Read, b: Read, tally: Tally, work: Workspace) -> None:
         candidates, dtype = self.comparison.candidates, Dtype.__members__.get(a.weight.tensor.dtype)
         if b.scales is not None and candidates and dtype is not None:
             codes, amax = (
@@ -187,7 +169,7 @@ class CompareStrip(NamedTuple):
             self._mark(tally, "bytes", (a.values != b.values).argmax())
         self._measure(a, b, tally)
 
-    def _compare_codes(self, a: _Read, b: _Read, tally: Tally) -> None:
+    def _compare_codes(self, a: Read, b: Read, tally: Tally) -> None:
         tally.codes = b.values.size
         ours, theirs = a.scale_values, b.scale_values
         assert ours is not None and theirs is not None  # noqa: PT018
@@ -209,7 +191,7 @@ class CompareStrip(NamedTuple):
             tally.codes_differing = int(np.count_nonzero(differing))
             tally.steps, tally.max_steps = int(steps.sum(dtype=np.uint32)), int(steps.max())
 
-    def _measure(self, a: _Read, b: _Read, tally: Tally) -> None:
+    def _measure(self, a: Read, b: Read, tally: Tally) -> None:
         same = "bytes" not in tally.firsts and (a.scales is None) == (b.scales is None)
         if not all(
             read.scales is not None or read.weight.tensor.dtype in Dtype.__members__
@@ -222,7 +204,7 @@ class CompareStrip(NamedTuple):
         if same and self.comparison.skip_equal:
             tally.unmeasured.append(self.tile)
             return
-        found = self.comparison.measure(_side(a, b), _side(b, a))
+        found = self.comparison.measure(side_of(a, b), side_of(b, a))
         tally.error, tally.norm, tally.beyond = found.error, found.norm, found.beyond
         for kind, index in ("values", found.first_differing), ("beyond", found.first_beyond):
             if index >= 0:
@@ -233,27 +215,3 @@ def _ordinal(codes: Bits) -> NDArray[Any]:
     """Each code's place on the number line."""
     signs = codes.view(np.int8) >> 7
     return ((codes.view(np.int8) & 0x7F) ^ signs) - signs
-
-
-def _side(read: _Read, other: _Read) -> Side:
-    """With how far its values may honestly lie from the weights that they were made from."""
-    model = read.model
-    if (scales := read.scale_values) is not None:
-        exact = bool(model.declared and model.declared.powers_of_two)
-        return Side(
-            read.values,
-            Dtype.BF16,
-            scales,
-            model.block,
-            _FP32_ROUNDING if exact else _BF16_ROUNDING,
-            _TINY,
-        )
-    dtype = Dtype[read.weight.tensor.dtype]
-    if other.scales is not None:  # this may be the source, or the fp32 master of one
-        return Side(read.values, dtype, relative=0 if dtype is Dtype.BF16 else _BF16_ROUNDING)
-    linear = model.rules.judge(read.weight.tensor).role in (Role.LINEAR, Role.FUSED_EXPERTS)
-    if linear and not (model.quantized or other.model.quantized):  # either may be dequantized
-        return Side(
-            read.values, dtype, relative=1 / 15, absolute=dtype.amax(read.values) * 2.0**-16 + _TINY
-        )
-    return Side(read.values, dtype, relative=_BF16_ROUNDING / 2, absolute=_TINY)

@@ -7,7 +7,7 @@ from fp8convert.engines.engines import Dialect, Engine
 from fp8convert.model.architecture import Architecture
 from fp8convert.model.fusions import rows_must_be_on_grid
 from fp8convert.model.names import module_of
-from fp8convert.quant.blocks import WHOLE, Block
+from fp8convert.quant.blocks import Block
 
 # By a module's last name. Any other is split by its outputs.
 _BY_INPUTS = [
@@ -39,7 +39,7 @@ def obstacle(
     """Why the weight cannot be served at this tensor-parallel size, in words."""
     name, rows, cols, routed = linear
     last = module_of(name).rpartition(".")[2]
-    unit = Block(*(1 if side == WHOLE else side for side in block))
+    unit = Block(abs(block.rows), abs(block.cols))  # a whole side asks nothing
     whole = (
         last in _NOT_SPLIT or ".indexer." in name or (routed and engine.splits_experts_by_blocks)
     )

@@ -72,6 +72,8 @@ def built_modules(inventory: Inventory) -> list[Built]:
         kinds = {tensor.dtype == CODES for tensor in tensors}
         linear = role is Role.LINEAR or bool(experts) or rules.must_list(first)
         built.append(Built(module, kinds.pop() if len(kinds) == 1 else None, linear))
+    if not any(name.endswith("lm_head.weight") for name in inventory.tensors):  # it is tied
+        built.append(Built(Module("lm_head", ("lm_head",)), False, False))
     return built
 
 

@@ -2,14 +2,16 @@
 checkpoint that it would write, and `verify` of one that exists.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
 from fp8convert.checkpoint.header import Tensor
-from fp8convert.engines.engines import Engine, reads
+from fp8convert.engines.engines import ENGINES, Engine, reads
 from fp8convert.engines.parallel import Linear, obstacle
 from fp8convert.engines.skip_list import Built, built_modules, misreadings
 from fp8convert.formats.config import FORMATS
@@ -82,6 +84,19 @@ class Judge:
         if block.scheme == "block" and not engine.takes(block):
             return [*found, Obstacle(Cause.SHAPE, f"it takes {engine.blocks}")]
         return [*found, *filter(None, [self.split_obstacle(engine, 1)])]
+
+    def unlisted_towers(self) -> list[str]:
+        """Kept linear layers of towers, which no engine would find in the skip list."""
+        format, rules = self._declared.format, self._inventory.rules
+        tests = []
+        for engine in (engine for engine in ENGINES.values() if format in engine.dialects):
+            with suppress(re.error):
+                tests.append(engine.dialects[format].skips(self._entries(engine)))
+        kept = (module for module, quantized, _ in self._modules if quantized is False)
+        towers = (
+            m for m in kept if rules.in_tower(m.name) and not re.search("emb|norm|conv", m.name)
+        )
+        return [module.name for module in towers if not any(skips(module) for skips in tests)]
 
     def _entries(self, engine: Engine) -> Sequence[str]:
         """Engines differ in the key that they read, and in which of two wins."""

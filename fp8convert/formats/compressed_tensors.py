@@ -52,10 +52,11 @@ def read(config: Document) -> Declared | None:
     blocks = {_block_of(group) for group in groups.values()}
     if len(blocks) != 1 or (block := blocks.pop()) is None:
         return None
+    mx = config.get("format") == "mxfp8-quantized" and tuple(block) == tuple(MX)
     return Declared(
         COMPRESSED_TENSORS,
-        block,
-        powers_of_two=config.get("format") == "mxfp8-quantized",
+        MX if mx else block,
+        powers_of_two=mx,
         skipped=names_in(config.get("ignore")),
         kv_cache="static" if config.get("kv_cache_scheme") else None,
     )

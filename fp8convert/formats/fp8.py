@@ -35,8 +35,8 @@ def write(declared: Declared) -> Document:
 
 def read(config: Document) -> Declared | None:
     size = config.get("weight_block_size")
-    whole = MX if config.get("quant_method") == "mxfp8" else TENSOR
-    block = whole if size is None else block_in(size)
+    mx = config.get("quant_method") == "mxfp8"
+    block = MX if mx else TENSOR if size is None else block_in(size)
     if config.get("quant_method") not in ("fp8", "mxfp8") or block is None:
         return None
     lists = (names_in(config.get(key)) for key in SKIP_KEYS)
@@ -45,7 +45,7 @@ def read(config: Document) -> Declared | None:
     return Declared(
         FP8,
         block,
-        powers_of_two=config.get("scale_fmt") == "ue8m0" or whole == MX,
+        powers_of_two=config.get("scale_fmt") == "ue8m0" or mx,
         skipped=next((names for names in lists if names is not None), None),
         kv_cache="dynamic" if dynamic else "static" if static else None,
     )

@@ -32,7 +32,7 @@ class Architecture:
         model_type, heads = config.get("model_type"), count("num_attention_heads")
         return cls(
             model_type if isinstance(model_type, str) else None,
-            layers=count("num_hidden_layers"),
+            layers=count("num_hidden_layers", "num_layers"),
             experts=count("n_routed_experts", "num_local_experts", "num_experts"),
             hidden=count("hidden_size"),
             heads=heads,

@@ -46,7 +46,7 @@ def write_card(source_card: bytes, facts: Facts) -> bytes:
         metadata |= {"base_model": base, "base_model_relation": "quantized"}
     source = f"{origin.name}@{origin.revision}" if origin.revision else "SRC"
     block = Block(*choices["block"])
-    group = f"{block} block" if block.cols > 0 else block.scheme
+    group = f"{block} block" if block.cols > 0 else choices["scheme"]
     kept = [code(name) for name in facts.kept[:_MOST_KEPT_NAMED]]
     kept += ["others"] * (len(facts.kept) > _MOST_KEPT_NAMED)
     serve = [_SERVE[engine] for engine in facts.engines if engine in _SERVE]

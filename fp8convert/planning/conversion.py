@@ -6,20 +6,17 @@ from dataclasses import dataclass
 from fp8convert.checkpoint.documents import Document
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.source import Source
-from fp8convert.engines.engines import ENGINES
 from fp8convert.engines.parallel import Linear
 from fp8convert.engines.skip_list import write_skip_list
-from fp8convert.engines.support import Cause, Judge
+from fp8convert.engines.support import Judge
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.config import (
     FORMATS,
-    quantization_config,
     with_bf16_dtype,
     with_quantization,
 )
-from fp8convert.formats.declared import FP8, KEY, Declared
+from fp8convert.formats.declared import FP8, Declared
 from fp8convert.formats.inventory import CODES, KV_TENSOR, Inventory
-from fp8convert.messages import Note, some
 from fp8convert.model.cleaning import clean
 from fp8convert.model.completeness import missing_parts
 from fp8convert.model.fusions import precision_group
@@ -30,13 +27,12 @@ from fp8convert.planning.blocks import choose_block
 from fp8convert.planning.choices import Choices
 from fp8convert.planning.manifest import record_choices
 from fp8convert.planning.plan import Plan
+from fp8convert.planning.remarks import ask_engines, remarks_on
 from fp8convert.planning.selection import Decision, Selector, check_selection, refuse_quantized
 from fp8convert.planning.shards import Unit, copied, plan_files
 from fp8convert.planning.target import choose_format
 from fp8convert.planning.units import Units
-from fp8convert.quant.arithmetic import Rounding
 from fp8convert.quant.blocks import Block
-from fp8convert.quant.recipes import DEFAULT_RECIPE
 
 
 @dataclass(frozen=True)
@@ -65,7 +61,7 @@ def plan_conversion(source: Source, choices: Choices) -> Conversion:
     choices, format_notes = choose_format(choices, routed=any(linear.routed for linear in linears))
     block, block_notes = choose_block(linears, choices.block, choices.engine)
     notes += [*format_notes, *block_notes, *kv_cache.check_kv_choice(choices)]
-    notes += _remarks(source, rules, choices, decisions, dropped)
+    notes += remarks_on(source, rules, choices, decisions, dropped)
 
     maker = Units(choices, block, selector.layout)
     made = [list(maker.of(decision)) for decision in decisions]
@@ -89,7 +85,7 @@ def plan_conversion(source: Source, choices: Choices) -> Conversion:
     ]
     written = Inventory(Source(source.origin, {"": firsts}, config, {}), choices.rules)
     judge = Judge(written, written.declared or Declared(FP8, block))
-    loading, engine_notes = _ask_engines(judge, choices)
+    loading, engine_notes = ask_engines(judge, choices)
 
     recorded = record_choices(choices, block)
     kept = (
@@ -182,62 +178,3 @@ def _quantization_config(
     )
     same_set = all(theirs.get(precision_group(t.name)) == (t.dtype == CODES) for t in matrices)
     return like.config_like(reference.quantization or {}, ours, FORMATS[format].SKIP_KEYS, same_set)
-
-
-def _ask_engines(judge: Judge, choices: Choices) -> tuple[list[str], list[Note]]:
-    """The engines that load the output. The chosen one must, though a block size is obeyed."""
-    loading, notes = [], []
-    for engine in ENGINES.values():
-        obstacles = judge.obstacles(engine)
-        if not obstacles:
-            loading.append(engine.name)
-            continue
-        cause, text, _ = obstacles[0]
-        if engine is choices.engine and cause is not Cause.SHAPE:
-            step = (
-                "Keep or quantize both modules"
-                if cause is Cause.SKIP_LIST
-                else "Change that choice"
-            )
-            raise Fp8ConvertError(
-                f"{engine.name} would not load the output: {text}. {step}, or drop --engine."
-            )
-        if engine is choices.engine or (cause is Cause.SKIP_LIST and not choices.engine):
-            notes.append(Note(f"{engine.name} will not load the output: {text}.", warning=True))
-    return loading, notes
-
-
-def _remarks(
-    source: Source,
-    rules: Rules,
-    choices: Choices,
-    decisions: Sequence[Decision],
-    dropped: Sequence[Tensor],
-) -> Iterator[Note]:
-    if quantization_config(source.config):
-        yield Note(f"The source's tensors are not quantized, so its left-over {KEY} is replaced.")
-    if dropped:
-        names = some([tensor.name for tensor in dropped])
-        yield Note(f"Dropped, as the scales of another KV cache: {names}.")
-    family = rules.architecture.model_type
-    if family and not rules.known and not choices.like:
-        yield Note(
-            f"No rules name the family '{family}', so general ones choose the weights. "
-            "`fp8convert plan` marks each guess, and --rules corrects them."
-        )
-    if (
-        rules.release_scales == "float"
-        and choices.recipe.name == DEFAULT_RECIPE
-        and not choices.like
-    ):
-        yield Note(
-            "This family's FP8 releases have float scales; to match one, add --like RELEASE."
-        )
-    wide = (d.tensor for d in decisions if d.quantize and d.tensor.dtype != "BF16")
-    other = next((t for t in wide if not (choices.round_to_bf16 and t.dtype == "F32")), None)
-    if other and choices.recipe.arithmetic.rounding is Rounding.FIRST:
-        text = (
-            f"Recipe {choices.recipe.name} rounds to bf16, where its tool would round to the dtype "
-            f"of {other.name}, {other.dtype}. The model is sound, but its bytes are not the tool's."
-        )
-        yield Note(text, warning=True)

@@ -20,6 +20,7 @@ def record_choices(choices: Choices, block: Block) -> Document:
         (layer, sorted(pair.items())) for layer, pair in (choices.kv_scales or {}).items()
     )
     optional = {
+        "scheme": block.scheme != "block" and block.scheme,
         "engine": choices.engine_name,
         "rules": choices.rules,
         "like": choices.like and asdict(choices.like.source.origin),
@@ -56,8 +57,7 @@ def flags_of(choices: Document) -> list[str]:
     for key, value in choices.items():
         flag = f"--{key.replace('_', '-')}"
         if key == "block":
-            block = Block(*value)
-            flags += [flag, str(block)] if block.scheme == "block" else ["--scheme", block.scheme]
+            flags += [] if "scheme" in choices else [flag, str(Block(*value))]
         elif key == "like":
             flags += [flag, "@".join(filter(None, value.values()))]
         elif key in ("rules", "kv_scales"):

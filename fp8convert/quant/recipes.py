@@ -140,16 +140,13 @@ def parse_scale_dtype(name: str) -> ScaleDtype:
 
 
 def choose_recipe(
-    name: str, block: Block | None, dtype: ScaleDtype | None, any_dtype: bool = False
+    name: str, block: Block | None, dtype: ScaleDtype | None
 ) -> tuple[Recipe, Block | None]:
-    """The recipe with its scales in `dtype`, which must hold their values, and its block.
-
-    In a checkpoint 1x32 blocks are MXFP8. With `any_dtype`, another dtype makes them plain groups.
-    """
-    recipe = recipe_named(name, None if any_dtype and dtype not in (None, _E8M0) else block)
+    """The recipe with its scales in `dtype`, which must hold their values, and its block."""
+    recipe = recipe_named(name, block)
     block = block or (MX if recipe.name.endswith("-mx") else None)
     arithmetic, exact = recipe.arithmetic, recipe.arithmetic.exact_dtypes
-    mx = block == MX and not (any_dtype and dtype)
+    mx = block == MX
     if mx and not (arithmetic.has_powers_of_two and dtype in (None, ScaleDtype.E8M0)):
         raise Fp8ConvertError(
             f"MXFP8 has e8m0 scales, which are powers of two. Choose a recipe such as "

@@ -35,7 +35,7 @@ def _dtype(dtype: torch.dtype) -> Dtype:
 def _quantizer(dtype: torch.dtype, recipe: str, block: str, scale_dtype: str) -> Kernel:
     asked = parse_block(block) if block else None
     stored = parse_scale_dtype(scale_dtype) if scale_dtype else None
-    chosen, size = choose_recipe(recipe, asked, stored, any_dtype=True)
+    chosen, size = choose_recipe(recipe, asked, stored)
     return Kernel(_dtype(dtype), size or PORTABLE, chosen.arithmetic)
 
 

@@ -25,7 +25,8 @@ struct Panel {
   const Bits* weights;
   uint8_t* codes;
   int rows, cols;
-  int64_t to_next;  // weights from this panel's start to the next one's
+  int64_t to_next;  // weights from this panel's start to the next one's. The last has 0: past the
+                    // weights, memory may be unmapped, where a prefetch is slow.
 
   Panel(const Job& job, int64_t row, int64_t col, int width)
       : job(job),
@@ -33,7 +34,9 @@ struct Panel {
         codes(job.codes + row * job.cols + col),
         rows(smaller<int64_t>(job.block_rows, job.rows - row)),
         cols(smaller<int64_t>(width, job.cols - col)),
-        to_next(col + width < job.cols ? width : rows * job.cols - col) {}
+        to_next(col + width < job.cols  ? width
+                : row + rows < job.rows ? rows * job.cols - col
+                                        : 0) {}
 
   template <I8 step(const Bits*, const uint32_t*)>
   void sweep(const uint32_t* operands) const {
@@ -193,7 +196,7 @@ void quantize_rows(const Job& job) {
     Panel<dtype>::template spread<PANEL_COLS>(kind, scale, operand, 1, operands);
     for (int64_t col = 0; col < job.cols; col += PANEL_COLS) {
       Panel<dtype> panel(job, row, col, PANEL_COLS);
-      panel.to_next = job.cols;  // this row is in the cache already
+      panel.to_next = row + 1 < job.rows ? job.cols : 0;  // this row is in the cache already
       panel.cast_with(kind, operands);
     }
   }

@@ -1,4 +1,4 @@
-// Codes and scales back to weights. A thread takes one run, which lies in one block.
+// Codes and scales back to weights. A thread takes one run.
 #include "runs.h"
 
 FP8_INLINE unsigned dequantized(unsigned code, float scale) {
@@ -16,12 +16,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const long long height = BLOCK_ROWS == WHOLE ? rows : BLOCK_ROWS;
   const long long width = BLOCK_COLS == WHOLE ? cols : BLOCK_COLS;
   const long long down = (rows + height - 1) / height, across = (cols + width - 1) / width;
-  const long long block = (matrix() * down + row / height) * across + col / width;
-  const float scale = load_scale(scales, block, recipe().scale_bytes);
+  const auto scale_at = [&](long long col) {
+    const long long block = (matrix() * down + row / height) * across + col / width;
+    return load_scale(scales, block, recipe().scale_bytes);
+  };
+  constexpr bool run_is_in_one_block = BLOCK_COLS == WHOLE || BLOCK_COLS % RUN == 0;
 
   const auto* from = (const unsigned char*)inputs.at[matrix()] + row * cols + col;
   char* to = weights + ((matrix() * rows + row) * cols + col) * WEIGHT_BYTES;
-  if (runs_are_aligned(to, from, cols)) {
+  if (run_is_in_one_block && runs_are_aligned(to, from, cols)) {
+    const float scale = scale_at(col);
     const Codes codes = *(const Codes*)from;
     Run run = {};
 #pragma unroll
@@ -32,8 +36,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     *(Run*)to = run;
   } else {
     for (int i = 0; i < RUN && col + i < cols; ++i) {
-      if constexpr (dtype == F32) ((unsigned*)to)[i] = dequantized(from[i], scale);
-      else ((unsigned short*)to)[i] = dequantized(from[i], scale);
+      if constexpr (dtype == F32) ((unsigned*)to)[i] = dequantized(from[i], scale_at(col + i));
+      else ((unsigned short*)to)[i] = dequantized(from[i], scale_at(col + i));
     }
   }
 }

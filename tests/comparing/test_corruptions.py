@@ -183,3 +183,21 @@ def test_an_engine_or_a_size_that_is_named_must_load_it(models):
     assert verify(models[1], engine="vllm", tp=1).findings == ()
     assert "3 attention heads" in verify(models[1], engine="vllm", tp=2).findings[0].text
     assert not verify(models[1], tp=2).ok
+
+
+def test_a_wrong_label_fails_against_the_source_too(models, tmp_path):
+    broken = edited(models[1], tmp_path / "broken", CORRUPTIONS["a wrong label"][0])
+    assert "says ue8m0" in diff(models[0], broken).structure[0].text
+
+
+def test_an_unlisted_tower_or_tied_head_is_found(tmp_path, dst):
+    tiny_model("gemma3").save_pretrained(tmp_path / "src")
+    convert(tmp_path / "src", dst)
+    edit = setting(
+        "modules_to_not_convert", lambda n: [x for x in n if "fc1" not in x and x != "lm_head"]
+    )
+    findings = verify(edited(dst, tmp_path / "broken", edit)).findings
+    assert [(one.severity, one.tensor.rpartition(".")[2]) for one in findings] == [
+        ("error", "lm_head"),
+        ("warning", "fc1"),
+    ]

@@ -126,5 +126,5 @@ def test_a_combination_that_does_not_load_is_refused_with_the_nearest_that_does(
 
 def test_for_an_engine_that_takes_only_128_auto_stays_there_and_warns():
     plan = plan_for(decoder_shapes(576), engine="lmdeploy")
-    assert plan.block == (128, 128)
+    assert tuple(plan.block) == (128, 128)
     assert "lmdeploy will not load the output" in warnings_of(plan)

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from fp8convert import Fp8ConvertError
+from fp8convert.quant.blocks import Block
 from tests.checkpoints import UP, decoder_shapes
 from tests.planning.plans import (
     LAYER,
@@ -149,7 +150,7 @@ def test_deepseeks_ragged_edge_stays_at_128():
     plan = plan_for(
         decoder_shapes() | {f"{LAYER}.self_attn.kv_a_proj_with_mqa.weight": (576, 7168)}
     )
-    assert plan.block == (128, 128)
+    assert plan.block == Block(128, 128)
     assert b'mqa.weight_scale_inv":{"dtype":"F32","shape":[5,56]' in plan.plan.files[0].known[0][1]
     assert "Serving engines accept that" in warnings_of(plan)
 
@@ -157,7 +158,7 @@ def test_deepseeks_ragged_edge_stays_at_128():
 @pytest.mark.parametrize(("hidden", "side", "warning"), [(576, 128, "auto"), (256, 64, "only 128")])
 def test_an_explicit_block_is_obeyed_with_a_warning(hidden, side, warning):
     plan = plan_for(decoder_shapes(hidden), block=(side, side))
-    assert plan.block == (side, side)
+    assert plan.block == Block(side, side)
     assert warning in warnings_of(plan)
 
 
@@ -187,3 +188,10 @@ def test_a_shard_is_split_before_its_header_outgrows_the_hubs_parser():
     shards = [file for file in plan.plan.files if file.jobs]
     assert [len(file.known[0][1]) < 25_000_000 for file in shards] == [True, True]
     assert sum(len(file.jobs) for file in shards) == 3000
+
+
+@pytest.mark.parametrize("recipe", ["ue8m0", "float"])
+def test_blocks_of_1x32_are_mxfp8_only_if_that_scheme_is_asked_for(recipe):
+    plan = plan_for(decoder_shapes(), recipe=recipe, block="1x32")
+    assert config_of(plan)["quantization_config"]["quant_method"] == "fp8"
+    assert b'"dtype":"F32","shape":[256,8]' in plan.plan.files[0].known[0][1]

@@ -178,7 +178,9 @@ def test_rows_under_a_given_amax_are_a_whole_tensors_block(quantize, recipe):
 @pytest.mark.parametrize("dtype", Dtype, ids=lambda dtype: dtype.name)
 def test_every_code_under_scales_of_every_size_dequantizes_as_the_reference_does(quantize, dtype):
     for block, stored in zip(
-        (Block(2, 16), TENSOR, CHANNEL), np.roll(list(ScaleDtype), dtype), strict=True
+        (Block(2, 16 + 4 * (dtype is Dtype.F16)), TENSOR, CHANNEL),
+        np.roll(list(ScaleDtype), dtype),
+        strict=True,
     ):
         kernel = Kernel.to_dequantize(dtype, block, ScaleDtype(stored))
         for shape in (512, 256), (33, 259):

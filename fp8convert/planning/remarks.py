@@ -1,0 +1,78 @@
+"""What the user is told of a planned conversion, beyond what each step has said."""
+
+from collections.abc import Iterator, Sequence
+
+from fp8convert.checkpoint.header import Tensor
+from fp8convert.checkpoint.source import Source
+from fp8convert.engines.engines import ENGINES
+from fp8convert.engines.support import Cause, Judge
+from fp8convert.errors import Fp8ConvertError
+from fp8convert.formats.config import (
+    quantization_config,
+)
+from fp8convert.formats.declared import KEY
+from fp8convert.messages import Note, some
+from fp8convert.model.rules import Rules
+from fp8convert.planning.choices import Choices
+from fp8convert.planning.selection import Decision
+from fp8convert.quant.arithmetic import Rounding
+from fp8convert.quant.recipes import DEFAULT_RECIPE
+
+
+def ask_engines(judge: Judge, choices: Choices) -> tuple[list[str], list[Note]]:
+    """The engines that load the output. The chosen one must, though a block size is obeyed."""
+    loading, notes = [], []
+    for engine in ENGINES.values():
+        obstacles = judge.obstacles(engine)
+        if not obstacles:
+            loading.append(engine.name)
+            continue
+        cause, text, _ = obstacles[0]
+        if engine is choices.engine and cause is not Cause.SHAPE:
+            step = (
+                "Keep or quantize both modules"
+                if cause is Cause.SKIP_LIST
+                else "Change that choice"
+            )
+            raise Fp8ConvertError(
+                f"{engine.name} would not load the output: {text}. {step}, or drop --engine."
+            )
+        if engine is choices.engine or (cause is Cause.SKIP_LIST and not choices.engine):
+            notes.append(Note(f"{engine.name} will not load the output: {text}.", warning=True))
+    return loading, notes
+
+
+def remarks_on(
+    source: Source,
+    rules: Rules,
+    choices: Choices,
+    decisions: Sequence[Decision],
+    dropped: Sequence[Tensor],
+) -> Iterator[Note]:
+    if quantization_config(source.config):
+        yield Note(f"The source's tensors are not quantized, so its left-over {KEY} is replaced.")
+    if dropped:
+        names = some([tensor.name for tensor in dropped])
+        yield Note(f"Dropped, as the scales of another KV cache: {names}.")
+    family = rules.architecture.model_type
+    if family and not rules.known and not choices.like:
+        yield Note(
+            f"No rules name the family '{family}', so general ones choose the weights. "
+            "`fp8convert plan` marks each guess, and --rules corrects them."
+        )
+    if (
+        rules.release_scales == "float"
+        and choices.recipe.name == DEFAULT_RECIPE
+        and not choices.like
+    ):
+        yield Note(
+            "This family's FP8 releases have float scales; to match one, add --like RELEASE."
+        )
+    wide = (d.tensor for d in decisions if d.quantize and d.tensor.dtype != "BF16")
+    other = next((t for t in wide if not (choices.round_to_bf16 and t.dtype == "F32")), None)
+    if other and choices.recipe.arithmetic.rounding is Rounding.FIRST:
+        text = (
+            f"Recipe {choices.recipe.name} rounds to bf16, where its tool would round to the dtype "
+            f"of {other.name}, {other.dtype}. The model is sound, but its bytes are not the tool's."
+        )
+        yield Note(text, warning=True)
