@@ -1,14 +1,16 @@
 """All that is known of a checkpoint before one weight is read."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from fp8convert.checkpoint.documents import CARD, CONFIG, Document
+from fp8convert.checkpoint.documents import CARD, CONFIG, MANIFEST, Document
 from fp8convert.checkpoint.files import Files, Origin
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.index import ADAPTERS, Shards, check_count, check_shards, find_shards
 from fp8convert.checkpoint.side_files import choose_side_files
+from fp8convert.errors import BrokenCheckpoint
 from fp8convert.messages import Note
 
 _MOST_CARD_BYTES = 4_000_000
@@ -22,6 +24,7 @@ class Source:
     side_files: Mapping[str, int]  # names and sizes
     notes: tuple[Note, ...] = ()
     card: bytes = b""
+    recorded_rules: Document | None = None  # the user's rules that an earlier conversion had
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -52,4 +55,14 @@ def read_source(files: Files) -> Source:
     card = (
         files.head(CARD, min(files.sizes[CARD], _MOST_CARD_BYTES)) if CARD in files.sizes else b""
     )
-    return Source(files.origin, shards, config, side_files, (*files.notes, *notes), card)
+    return Source(
+        files.origin, shards, config, side_files, (*files.notes, *notes), card, _rules_in(files)
+    )
+
+
+def _rules_in(files: Files) -> Document | None:
+    with suppress(BrokenCheckpoint):
+        match files.document(MANIFEST) if MANIFEST in files.sizes else None:
+            case {"choices": {"rules": dict(rules)}}:
+                return rules
+    return None

@@ -46,7 +46,7 @@ Engine = Annotated[
     Text,
     _value(
         "NAME",
-        "The one that must load it: vllm, sglang, lmdeploy, fastdeploy, tensorrt-llm or "
+        "The engine that is to load it: vllm, sglang, lmdeploy, fastdeploy, tensorrt-llm or "
         "transformers.",
     ),
 ]

@@ -108,7 +108,10 @@ def eval(
     kl, top1, source_perplexity, perplexity = figures
     ratio = perplexity / source_perplexity
     checks = (
-        (all(map(math.isfinite, figures)), "A model gave NaN or infinity."),
+        (
+            all(map(math.isfinite, figures)),
+            "A figure is not a finite number, so one of the models is broken.",
+        ),
         (max_kl is None or kl <= max_kl, f"The KL divergence, {kl:.4g}, is above {max_kl}."),
         (
             min_top1 is None or top1 >= min_top1,

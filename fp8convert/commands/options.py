@@ -22,7 +22,7 @@ from fp8convert.planning import like
 from fp8convert.planning.choices import Choices
 from fp8convert.planning.conversion import Conversion, plan_conversion
 from fp8convert.planning.kv_cache import parse_kv_scales
-from fp8convert.quant.blocks import MX, SCHEMES, Block, BlockName, parse_block
+from fp8convert.quant.blocks import MX, SCHEMES, TENSOR, Block, BlockName, parse_block
 from fp8convert.quant.recipes import DEFAULT_RECIPE, choose_recipe, parse_scale_dtype
 from fp8convert.sizes import parse_size
 
@@ -164,15 +164,17 @@ def _follow(options: Options, choices: Choices, files: JoinedFiles) -> tuple[Cho
 
     assert options.like
     reference = Inventory(files.add(locate(options.like)), choices.rules)
-    like.check_reference(reference)
-    label, dtype = reference.source.origin.name, like.scale_dtype_of(reference)
+    label = reference.source.origin.name
+    if fault := like.fault_of_reference(reference):
+        raise Fp8ConvertError(f"{label} cannot be followed. {fault} Give --like another FP8 model.")
+    dtype = like.scale_dtype_of(reference)
     block = options.asked_block() or (None if options.scheme else parse_block(reference.block))
     name, how = options.recipe, "as you asked"
     if not name and options.like_base:
         base = Inventory(files.add(locate(options.like_base)), choices.rules)
         name, how = search.identify(files, base, reference)
     elif not name:
-        name = like.assumed_recipe(dtype, search.has_powers_of_two(files, reference))
+        name = like.assumed_recipe(dtype, block == MX or search.has_powers_of_two(files, reference))
         how = "which is assumed from its scales; --like-base finds it, and --recipe overrides it"
     # An explicit recipe keeps its own dtype where the reference's would not hold its scales.
     fits = block != MX and dtype in choose_recipe(name, block, None)[0].arithmetic.exact_dtypes
@@ -185,4 +187,11 @@ def _follow(options: Options, choices: Choices, files: JoinedFiles) -> tuple[Cho
         reference.declared.format if reference.declared and same_scheme else None
     )
     note = Note(f"Like {label}, with recipe {recipe.name}, {how}.")
-    return replace(choices, recipe=recipe, block=block, format=format, like=reference), note
+    # Only transformers has a whole tensor's scale under that name.
+    inverse = block == TENSOR == reference.block and any(
+        s.name.endswith("_inv") for s in reference.scale_of.values()
+    )
+    engine = choices.engine or (engine_named("transformers") if inverse else None)
+    return replace(
+        choices, recipe=recipe, block=block, format=format, engine=engine, like=reference
+    ), note

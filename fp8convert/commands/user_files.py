@@ -11,9 +11,9 @@ from fp8convert.checkpoint.documents import (
     decode_text,
     parse_document,
 )
-from fp8convert.checkpoint.local import LocalFiles
 from fp8convert.checkpoint.matrix import Matrix, read_matrix
 from fp8convert.checkpoint.source import read_source
+from fp8convert.commands.locate import locate
 from fp8convert.errors import Fp8ConvertError, explained
 from fp8convert.quant.backend import Dtype
 from fp8convert.sizes import format_size
@@ -49,9 +49,11 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def read_numbers(path: str | os.PathLike[str]) -> Document:
     """A JSON file, or a checkpoint's tensors that are named as scales, each as a list."""
-    if not (_path(path).is_dir() or str(path).endswith(".safetensors")):
+    if str(path).lower().endswith(".json") or (
+        _path(path).is_file() and _path(path).suffix != ".safetensors"
+    ):
         return read_document(path)
-    files, numbers = LocalFiles(_path(path)), {}
+    files, numbers = locate(path), {}
     for tensor in read_source(files).tensors:
         if tensor.name.endswith(("k_scale", "v_scale")) and tensor.dtype in Dtype.__members__:
             bits = read_matrix(files, Matrix.flat(tensor))

@@ -11,6 +11,8 @@ from fp8convert.formats.inventory import Inventory
 from fp8convert.planning.like import experts_layout_of
 from fp8convert.quant.recipes import recipe_named
 
+_KINDS = {"format": "layout", "layout of experts": "layout", "quantization_config": "unreadable"}
+
 
 def config_differences(a: Inventory, b: Inventory) -> Iterator[Difference]:
     if not (a.quantized and b.quantized):
@@ -18,7 +20,7 @@ def config_differences(a: Inventory, b: Inventory) -> Iterator[Difference]:
     ours, theirs = _meaning(a), _meaning(b)
     for key in ours.keys() & theirs.keys():
         if ours[key] != theirs[key]:
-            kind = "layout" if key in ("format", "layout of experts") else "config"
+            kind = _KINDS.get(key, "config")
             text = f"The {key} is {ours[key]} in A, and {theirs[key]} in B."
             yield Difference(kind=kind, tensor=None, text=text)
     misread = _misread(a), _misread(b)
@@ -30,17 +32,20 @@ def config_differences(a: Inventory, b: Inventory) -> Iterator[Difference]:
 def _meaning(model: Inventory) -> dict[str, object]:
     declared, config = model.declared, model.quantization or {}
     if declared is None:
-        return {"quantization_config": "missing or unknown"}
+        return {"quantization_config": "there" if config else "missing"}
     meaning: dict[str, object] = {
         "quantization_config": "there",
         "format": declared.format,
         "block": str(declared.block),
+        "kind of activations": declared.activations,
+        f"ending of scale names in {declared.format}": sorted(
+            {"scale" + s.name.rpartition("scale")[2] for s in model.scale_of.values()}
+        ),
         "KV cache": declared.kv_cache or "not FP8",
         "layout of experts": experts_layout_of(model),
     }
     if declared.format == FP8:
         meaning["scale_fmt"] = "ue8m0" if declared.powers_of_two else "absent"
-        meaning["activation_scheme"] = config.get("activation_scheme")
         meaning["fmt"] = re.sub(r"^float8_|fn$", "", str(config.get("fmt", "e4m3")))
     return meaning
 
@@ -58,11 +63,18 @@ def _misread(model: Inventory) -> dict[str | None, str]:
     }
 
 
-def false_label(model: Inventory, recipes: Sequence[str]) -> Iterator[Difference]:
-    """`recipes` have made the model's scales."""
-    for name in recipes if model.declared and model.declared.powers_of_two else ():
-        if not recipe_named(name).arithmetic.has_powers_of_two:
-            text = (
-                f"The config says ue8m0, but the scales are those of {name}, and no powers of two."
-            )
-            yield Difference(kind="config", tensor=None, text=text)
+def untrue_config(
+    model: Inventory, side: str, source: Inventory, recipes: Sequence[str]
+) -> Iterator[Difference]:
+    """What the config of an FP8 model gets wrong. `recipes` give its scales from its source."""
+    if source.rules.architecture.model_type and not model.quantization:
+        yield Difference(kind="unreadable", tensor=None, text=f"{side} has no quantization_config.")
+    for name, text in _misread(model).items():
+        yield Difference(kind="skip_list", tensor=name, text=f"In {side}, {text}.")
+    labelled = model.declared and model.declared.powers_of_two
+    if labelled and recipes and not recipe_named(recipes[0]).arithmetic.has_powers_of_two:
+        text = (
+            f"The config says ue8m0, but the scales are those of {recipes[0]}, and no powers of "
+            "two."
+        )
+        yield Difference(kind="config", tensor=None, text=text)

@@ -7,9 +7,10 @@ from fp8convert.comparing.pairs import Difference, Pair
 from fp8convert.comparing.tallies import Tally
 from fp8convert.engines.engines import ENGINES, Engine
 from fp8convert.engines.support import Cause, Judge
+from fp8convert.formats.config import FORMATS
 from fp8convert.formats.inventory import CODES, KV_TENSOR, Inventory
-from fp8convert.model.completeness import missing_parts
-from fp8convert.model.names import layer_of
+from fp8convert.model.completeness import gaps_in_layers, missing_parts
+from fp8convert.model.names import layer_of, module_of
 
 _AGAIN = "Convert the bf16 model again."
 _GARBAGE = "The model loads, and gives garbage or NaN."
@@ -17,8 +18,12 @@ _GARBAGE = "The model loads, and gives garbage or NaN."
 _CHECKS = {
     "files": ("No loader opens it.", "Finish the download or the conversion."),
     "config": (
-        "Engines build the model unquantized, and fail or take the codes for weights.",
+        "Engines fail, or take the codes for something else.",
         "Restore the quantization_config, or convert the bf16 model again.",
+    ),
+    "other_format": (
+        "We have no model of how engines read that config.",
+        "Load it once in your engine.",
     ),
     "not_fp8": ("Engines would quantize it at load, or fail.", "Run `fp8convert convert` on it."),
     "scales": ("Engines fail on the shape, or leave the weight unscaled.", _AGAIN),
@@ -61,7 +66,7 @@ _CHECKS = {
 }
 _FLAWS = {
     "nan code": "has a NaN code at {}",
-    "bad scale": "has a scale that is not finite and positive, for the weight at {}",
+    "bad scale": "has a scale that is not finite and positive, at {}",
     "no power of two": "has a scale that is no power of two, under the label ue8m0, at {}",
     "not finite": "has NaN or infinity at {}",
 }
@@ -91,12 +96,7 @@ def finding(check: str, text: str, tensor: str | None = None, *, error: bool = T
 
 
 def of_headers(model: Inventory) -> Iterator[Finding]:
-    if not model.quantized:
-        yield finding("not_fp8", "It has no e4m3 weight.")
-    elif not model.declared:
-        yield finding(
-            "config", "Its config has no quantization_config for FP8 weights that we know."
-        )
+    yield from _of_config(model)
     yield from (finding("scales", text, name) for name, text in model.faults().items())
     for name in model.tensors:
         weight, suffix, rest = name.rpartition("_scale")
@@ -112,7 +112,40 @@ def of_headers(model: Inventory) -> Iterator[Finding]:
         finding("incomplete", text, name)
         for name, text in missing_parts(model.tensors.values(), model.rules)
     )
+    for name, text in gaps_in_layers(model.tensors.values(), model.rules):
+        yield finding("incomplete", text, name, error=model.rules.known)
     yield from _of_kv_cache(model)
+
+
+def _of_config(model: Inventory) -> Iterator[Finding]:
+    config, declared = model.quantization or {}, model.declared
+    method = config.get("quant_method")
+    if not model.quantized:
+        yield from [] if model.faults() else [finding("not_fp8", "It has no e4m3 weight.")]
+    elif not declared and isinstance(method, str) and method not in (*FORMATS, "mxfp8"):
+        yield finding(
+            "other_format",
+            f"Its quant_method is {method}, so only its tensors were checked.",
+            error=False,
+        )
+    elif not declared:
+        yield finding("config", "Its config has no quantization_config that describes FP8 weights.")
+    elif declared.activations not in ("dynamic", "static", "not quantized") or "e5m2" in str(
+        config.get("fmt")
+    ):
+        yield finding(
+            "config",
+            f"Its config has the fmt {config.get('fmt')} and activations that are "
+            f"{declared.activations}, which does not fit e4m3 weights.",
+        )
+    elif declared.activations == "static":
+        for module in (
+            module_of(tensor.name) for tensor in model.quantized if len(tensor.shape) == 2
+        ):
+            if not {f"{module}.input_scale", f"{module}.activation_scale"} & model.tensors.keys():
+                yield finding(
+                    "scales", f"Activations are static, but {module} has no input_scale.", module
+                )
 
 
 def _of_kv_cache(model: Inventory) -> Iterator[Finding]:
@@ -183,7 +216,7 @@ def of_engines(judge: Judge, engine: Engine | None, tp: int | None) -> Iterator[
                 "engine",
                 f"{reader} does not load it{size}: {text}.",
                 name,
-                error=bool(engine or tp),
+                error=bool(engine or tp) or len({one for one, _, _ in stopped}) == len(engines),
             )
 
 
@@ -223,7 +256,7 @@ def of_structure(differences: Iterable[Difference], model: Inventory) -> Iterato
     """With the source as A."""
     for difference in differences:
         name, kind = difference.tensor or "", difference.kind
-        if kind in ("only_in_a", "only_in_b", "shape") and not KV_TENSOR.search(name):
+        if kind in ("only_in_a", "only_in_b", "shape"):
             text = difference.text.replace(" in A", " in the source").replace(
                 " in B", " in the FP8 model"
             )

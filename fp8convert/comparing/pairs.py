@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.matrix import Matrix
-from fp8convert.formats.inventory import CODES, Inventory, Weight
+from fp8convert.formats.inventory import CODES, Inventory, Weight, is_of_activations
 from fp8convert.model.names import Patterns
 from fp8convert.planning.selection import check_patterns
 
@@ -18,7 +18,7 @@ SAMPLED_WEIGHTS = 1 << 22  # of one tensor, at most
 class Difference:
     """One way in which two checkpoints differ, that their headers and configs show."""
 
-    # only_in_a, only_in_b, shape, dtype, quantized, unreadable, config, layout or skip_list
+    # only_in_a, only_in_b, shape, dtype, quantized, unreadable, config, layout, skip_list or recipe
     kind: str
     tensor: str | None
     text: str
@@ -98,6 +98,7 @@ def pair_up(
         Difference(kind="unreadable", tensor=name, text=f"In {side}, {text}")
         for side, name, text in unreadable
     ]
+    twins = bool(a.quantized) == bool(b.quantized)
     reported = {name for _, name, _ in unreadable}
     for side, mine, others in ("a", ours, theirs), ("b", theirs, ours):
         found += [
@@ -105,14 +106,23 @@ def pair_up(
                 kind=f"only_in_{side}", tensor=name, text=f"{name} is only in {side.upper()}."
             )
             for name, weight in mine.items()
-            if name not in others and not {name, weight.tensor.name} & reported
+            if name not in others
+            and not {name, weight.tensor.name} & reported
+            and (twins or not _may_be_added(name, a))
         ]
-    pairs, twins = [], bool(a.quantized) == bool(b.quantized)
+    pairs = []
     for name, weight in ours.items():
         if other := theirs.get(name):
             found += _differences(weight, other, twins)
             pairs += [Pair(weight, other)] * (shape_of(weight) == shape_of(other))
     return pairs, found
+
+
+def _may_be_added(name: str, model: Inventory) -> bool:
+    """Whether a conversion may add or drop this tensor."""
+    return is_of_activations(name) or (
+        name.endswith("lm_head.weight") and model.rules.architecture.tied is True
+    )
 
 
 def _differences(a: Weight, b: Weight, twins: bool) -> Iterator[Difference]:

@@ -35,9 +35,15 @@ class DiffResult:
 
     def fails(self, item: Difference | TensorDiff) -> bool:
         """Whether this one thing would fail the result's level."""
-        if self.level == "structure":
-            return isinstance(item, Difference)
-        return LEVELS.index(verdict_of(item)) > LEVELS.index(self.level)
+        return fails_at(self.level, item)
+
+
+def fails_at(level: str, item: Difference | TensorDiff) -> bool:
+    if isinstance(item, Difference) and (level == "structure" or item.kind == "recipe"):
+        return True
+    if level == "structure":  # NaN is no drift
+        return isinstance(item, TensorDiff) and item.relative_error is None
+    return LEVELS.index(verdict_of(item)) > LEVELS.index(level)
 
 
 def verdict_of(item: Difference | TensorDiff) -> str:
@@ -45,6 +51,10 @@ def verdict_of(item: Difference | TensorDiff) -> str:
     if isinstance(item, TensorDiff):
         return item.verdict
     # Another layout moves the same bytes; what else is allowed shows in the values, if at all.
-    return {"layout": "bytes", "dtype": "values", "config": "values", "quantized": "close"}.get(
-        item.kind, "different"
-    )
+    return {
+        "layout": "bytes",
+        "recipe": "bytes",
+        "dtype": "values",
+        "config": "values",
+        "quantized": "close",
+    }.get(item.kind, "different")

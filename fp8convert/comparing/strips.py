@@ -15,7 +15,7 @@ from fp8convert.comparing.candidates import Candidates
 from fp8convert.comparing.pairs import Pair, is_flat
 from fp8convert.comparing.tallies import Tally
 from fp8convert.comparing.tolerance import Read, side_of
-from fp8convert.formats.inventory import KV_TENSOR, Inventory, Weight
+from fp8convert.formats.inventory import Inventory, Weight, is_of_activations
 from fp8convert.model.names import is_weight
 from fp8convert.quant.backend import Bits, Dtype
 from fp8convert.quant.blocks import CHANNEL, WHOLE, Block
@@ -142,7 +142,7 @@ class CompareStrip(NamedTuple):
         elif (dtype := Dtype.__members__.get(b.weight.tensor.dtype)) is not None:
             if is_weight(b.weight.name) and not math.isfinite(dtype.amax(b.values)):
                 self._mark(tally, "not finite", (~np.isfinite(dtype.widen(b.values))).argmax())
-            elif b.weight.name.endswith("_scale") and KV_TENSOR.search(b.weight.name):
+            elif b.weight.name.endswith("_scale") and is_of_activations(b.weight.name):
                 values = dtype.widen(b.values)
                 self._mark_block(
                     tally, "bad scale", ~(np.isfinite(values) & (values > 0)), Block(1, 1)

@@ -29,6 +29,20 @@ class TensorDiff:
     scale_ratio: tuple[float, float] | None  # the least and the largest of B's over A's
     first_mismatch: tuple[int, ...] | None
 
+    def reproduced(self) -> "TensorDiff":
+        """The same FP8 weight against its source, once a recipe is known to give it."""
+        return TensorDiff(
+            name=self.name,
+            verdict="bytes",
+            relative_error=self.relative_error,
+            values_beyond=0,
+            codes_differing=0.0,
+            mean_steps=0.0,
+            max_steps=0,
+            scale_ratio=(1.0, 1.0),
+            first_mismatch=None,
+        )
+
 
 @dataclass(slots=True)
 class Tally:
@@ -57,7 +71,8 @@ class Tally:
 
     @property
     def relative_error(self) -> float:
-        return math.sqrt(self.error / self.norm) if self.norm else math.inf if self.error else 0.0
+        """Against zeros, any other values are 100% off."""
+        return math.sqrt(self.error / (self.norm or self.error)) if self.error else 0.0
 
     @property
     def verdict(self) -> str:

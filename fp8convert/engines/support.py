@@ -122,12 +122,19 @@ class Judge:
         for name in (linear.name for linear in self._linears if linear.name in inventory.scale_of):
             scale = inventory.scale_of[name]
             # DeepSeek-V4's `.scale` is renamed by the loaders.
-            if scale.name != name + suffix and not scale.name.endswith(".scale"):
+            renamed = (
+                scale.name.endswith(".scale")
+                and inventory.rules.architecture.model_type == "deepseek_v4"
+            )
+            if scale.name != name + suffix and not renamed:
                 yield f"it looks for {name}{suffix}, not {scale.name}"
             # Engines convert scales by value, which for plain bytes is not the exponent's.
             unread = {"F8_E8M0": not engine.e8m0, "U8": engine.on_grid}.get(scale.dtype)
             if unread and block != MX:
                 yield f"it does not read scales stored as {scale.dtype}"
+        embeddings = (one.name for one in self._linears if "embed_tokens" in one.name)
+        if "modules_to_convert" not in (inventory.quantization or {}):
+            yield from (f"it builds {name} unquantized" for name in embeddings)
         if engine.name == "lmdeploy":
             if (fmt := (inventory.quantization or {}).get("fmt")) not in (None, "e4m3", "e5m2"):
                 yield f"it raises on the fmt '{fmt}'"
@@ -144,6 +151,8 @@ class Judge:
             also = (
                 wanted == "split" and layout == "out_in" and engine.name in ("vllm", "transformers")
             )
+            if fused and format != FP8 and engine.name != "vllm":
+                yield f"it is not known to load fused experts in the {format} format"
             if routed and layout != wanted and not also:
                 yield f"it wants the experts {_LAYOUTS[wanted]}, not {_LAYOUTS[layout]}"
 

@@ -59,7 +59,17 @@ def read(config: Document) -> Declared | None:
         powers_of_two=mx,
         skipped=names_in(config.get("ignore")),
         kv_cache="static" if config.get("kv_cache_scheme") else None,
+        activations=" and ".join(sorted(set(map(_activations_of, groups.values())))),
     )
+
+
+def _activations_of(group: Document) -> str:
+    match group.get("input_activations"):
+        case {"type": "float", "num_bits": 8, **rest}:
+            return "dynamic" if rest.get("dynamic") else "static"
+        case None:
+            return "not quantized"
+    return "not FP8"
 
 
 def _block_of(group: object) -> Block | None:

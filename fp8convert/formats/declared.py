@@ -17,6 +17,7 @@ class Declared:
     powers_of_two: bool = False
     skipped: tuple[str, ...] | None = None  # None if it has no skip list
     kv_cache: str | None = None  # dynamic or static
+    activations: str = "dynamic"  # or static, or what else the config says
 
 
 def block_in(value: Any) -> Block | None:

@@ -48,4 +48,5 @@ def read(config: Document) -> Declared | None:
         powers_of_two=config.get("scale_fmt") == "ue8m0" or mx,
         skipped=next((names for names in lists if names is not None), None),
         kv_cache="dynamic" if dynamic else "static" if static else None,
+        activations=str(config.get("activation_scheme", "dynamic")),
     )

@@ -16,7 +16,7 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.config import quantization_config, read_declared
 from fp8convert.model.cleaning import clean
 from fp8convert.model.experts import Fused, as_fused
-from fp8convert.model.rules import Rules
+from fp8convert.model.rules import Rules, check_rules
 from fp8convert.quant.arithmetic import ScaleDtype
 from fp8convert.quant.backend import Bits, Dtype
 from fp8convert.quant.blocks import CHANNEL, MX, PORTABLE, TENSOR, Block
@@ -50,6 +50,8 @@ class Weight(NamedTuple):
 
 class Inventory:
     def __init__(self, source: Source, own_rules: Document | None = None) -> None:
+        if own_rules is None and source.recorded_rules:
+            own_rules = check_rules(source.recorded_rules, f"the manifest of {source.origin.name}")
         self.rules = Rules(source.config, own_rules)
         self.source = clean(source, self.rules)
         self.tensors = {tensor.name: tensor for tensor in self.source.tensors}  # but the scales
@@ -89,6 +91,12 @@ class Inventory:
             for t in self.quantized
             if t.name not in self.scale_of
         }
+        others = (
+            t
+            for t in self.tensors.values()
+            if t.dtype.startswith("F8_E5M2") or t.dtype.endswith("FNUZ")
+        )
+        lacking |= {t.name: f"{t.name} is {t.dtype}, and only e4m3fn can be read." for t in others}
         return self._misshapen | lacking | dict(self._misfits(self.block))
 
     def refuse_faults(self) -> None:
@@ -144,6 +152,12 @@ class Inventory:
         fused = filter(None, map(self.fused, self.quantized))
         rows = self.block.rows
         return all(len(f.parts) == 1 or (rows > 0 and f.shape[0] // 2 % rows == 0) for f in fused)
+
+
+def is_of_activations(name: str) -> bool:
+    """Whether a tensor is a static scale or zero point: of a layer's input, or of a KV cache."""
+    endings = ".input_scale", ".activation_scale", ".input_zero_point"
+    return name.endswith(endings) or bool(KV_TENSOR.search(name))
 
 
 def widen_scales(dtype: str, bits: Bits) -> NDArray[np.float32]:

@@ -16,7 +16,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     hf_raise_for_status,
 )
 
-from fp8convert.checkpoint.documents import CARD, CONFIG, INDEX
+from fp8convert.checkpoint.documents import CARD, CONFIG, INDEX, MANIFEST
 from fp8convert.checkpoint.files import Files, Origin
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.local import LocalFiles
@@ -146,7 +146,7 @@ class HubFiles(Files):
             return
         # The cache gets a whole model, shards last: offline, a missing shard is noticed, while a
         # missing tokenizer is not.
-        wanted = sorted({*names, CARD, CONFIG, INDEX} & self.sizes.keys(), key=is_weights)
+        wanted = sorted({*names, CARD, CONFIG, INDEX, MANIFEST} & self.sizes.keys(), key=is_weights)
         missing = [name for name in wanted if not self._cached(name)]
         needed = sum(self.sizes[name] for name in missing)
         with reading(self._repo, self._commit):

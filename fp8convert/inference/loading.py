@@ -20,7 +20,12 @@ from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.matrix import Matrix, read_matrix
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.config import with_quantization
-from fp8convert.formats.inventory import CODES, KV_TENSOR, Inventory, widen_scales
+from fp8convert.formats.inventory import (
+    CODES,
+    Inventory,
+    is_of_activations,
+    widen_scales,
+)
 from fp8convert.quant.arithmetic import ScaleDtype
 from fp8convert.quant.backend import Dtype, Kernel
 from fp8convert.quant.devices import open_cpu
@@ -114,7 +119,7 @@ def load_model(files: Files, model: Inventory, dtype: Dtype) -> Any:
         tensors = {
             name: _read(files, model, tensor, dtype)
             for name, tensor in model.tensors.items()
-            if not KV_TENSOR.search(name) and not name.endswith("input_scale")
+            if not is_of_activations(name)
         }
         built, info = builder.from_pretrained(
             None,

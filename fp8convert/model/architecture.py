@@ -1,4 +1,4 @@
-"""The counts in a model's config. Each is None where the config does not give it."""
+"""The counts and sizes in a model's config. Each is None where the config does not give it."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ class Architecture:
     hidden: int | None
     heads: int | None
     kv_heads: int | None
+    tied: bool | None  # whether the head shares the embedding
 
     @classmethod
     def of(cls, config: Document) -> "Architecture":
@@ -37,6 +38,9 @@ class Architecture:
             hidden=count("hidden_size"),
             heads=heads,
             kv_heads=count("num_key_value_heads") or heads,
+            tied=tied
+            if isinstance(tied := (text | config).get("tie_word_embeddings"), bool)
+            else None,
         )
 
     def is_mtp(self, name: str) -> bool:

@@ -32,7 +32,7 @@ def clean(source: Source, rules: Rules) -> Source:
     if twice := next((old for old, new in renamed.items() if names[new] > 1), None):
         raise Fp8ConvertError(
             f"{source.origin.name} has {renamed[twice]} twice, once as {twice}. "
-            "Save the model again into an empty folder."
+            "Save the model again into an empty folder, or correct a `rename` in your rules."
         )
     shards = {
         file: [tensor._replace(name=renamed.get(tensor.name, tensor.name)) for tensor in tensors]

@@ -1,22 +1,23 @@
 """Whether a checkpoint has every layer and expert that its config counts."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.messages import some
-from fp8convert.model.names import layer_of
+from fp8convert.model.names import experts_module, is_later_expert, is_weight, layer_of, template_of
 from fp8convert.model.rules import Rules
 
 _MOST_NAMED = 1000
 
 
-def missing_parts(tensors: Iterable[Tensor], rules: Rules) -> Iterator[tuple[str, str]]:
+def missing_parts(tensors: Collection[Tensor], rules: Rules) -> Iterator[tuple[str, str]]:
     """The name of each thing that is missing, and a sentence about it."""
     layers: set[int | None] = set()
     split: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     declared = rules.architecture
+    names = {tensor.name for tensor in tensors} if declared.experts else None
     for tensor in tensors:
         layer, found, rest = tensor.name.partition(".experts.")
         index, _, part = rest.partition(".")
@@ -28,6 +29,8 @@ def missing_parts(tensors: Iterable[Tensor], rules: Rules) -> Iterator[tuple[str
                 layers.add(layer_of(f"{layer}."))
         if found and index.isdecimal():
             split[module][part].add(index)
+        elif found and names and rest == "gate_up_proj" and f"{module}.down_proj" not in names:
+            yield f"{module}.down_proj", f"It has {tensor.name}, but no {module}.down_proj."
         elif found and len(tensor.shape) == 3 and tensor.shape[0] < (declared.experts or 0):
             text = (
                 f"The config has {declared.experts} experts, but {tensor.name} holds "
@@ -55,3 +58,34 @@ def missing_parts(tensors: Iterable[Tensor], rules: Rules) -> Iterator[tuple[str
             gaps = (f"{module}.{i}.{part}" for i in indices if i not in parts[part])
             if absent := list(islice(gaps, _MOST_NAMED)):
                 yield absent[0], f"The model has {count} experts, but lacks {some(absent)}."
+
+
+def gaps_in_layers(tensors: Iterable[Tensor], rules: Rules) -> Iterator[tuple[str, str]]:
+    """Weights that seem to be lost: each one's name, and a sentence about it.
+
+    A layer that has some of another's weights and none of its own has lost the rest. That is only
+    sure in a family that we know, since some models do leave parts out of some layers.
+    """
+    model, layers, outside = rules.architecture, defaultdict[int, dict[str, str]](dict), []
+    for name in (
+        tensor.name for tensor in tensors if model.layers and not is_later_expert(tensor.name)
+    ):
+        if not is_weight(name) or "_scale" in name or ".indexer." in name or rules.in_tower(name):
+            continue
+        if (layer := layer_of(name)) is None:
+            outside.append(name)
+        elif not model.is_mtp(name):
+            module = experts_module(name) or name
+            layers[layer][template_of(module)] = module
+    kinds = {frozenset(names): layer for layer, names in layers.items()}
+    for layer, names in layers.items():
+        if fuller := next((kind for kind in kinds if names.keys() < kind), None):
+            lost = [
+                template.replace("*", str(layer), 1) for template in sorted(fuller - names.keys())
+            ]
+            yield lost[0], f"Layer {layer} lacks {some(lost)}, which layer {kinds[fuller]} has."
+    if layers and rules.known and not any("embed" in name for name in outside):
+        yield "embed_tokens", "It has no embedding."
+    heads = [name for name in outside if "embed" not in name and "norm" not in name]
+    if layers and rules.known and model.tied is False and not heads:
+        yield "lm_head", "It has no lm_head, and the config says that it is not tied."

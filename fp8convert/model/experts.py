@@ -43,7 +43,7 @@ def as_fused(tensor: Tensor, rules: Rules, others: Mapping[str, Tensor]) -> Fuse
     """None unless the rules know the layout. It is never guessed: a wrong one would load."""
     module, _, last = tensor.name.rpartition(".")
     known = module.endswith(".experts") and last in _HOLDS and len(tensor.shape) == 3
-    if not (known and rules.experts):
+    if not (known and rules.experts) or rules.experts.interleaved:
         return None
     fits = {"out_in", "in_out"} if rules.experts.stored == "either" else {rules.experts.stored}
     if hidden := rules.architecture.hidden:

@@ -47,6 +47,7 @@ class Experts:
     write: str = "split"  # one of _LAYOUTS
     write_for: dict[str, str] = field(default_factory=dict)  # by engine
     names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # of one expert's modules
+    interleaved: bool = False  # gate's and up's rows take turns, which nothing here undoes
 
 
 class Rules:
@@ -58,7 +59,8 @@ class Rules:
         self.known = family is not None
         family, own = family or {}, own or {}
         settings = family | own
-        self.experts = Experts(**settings["experts"]) if "experts" in settings else None
+        experts = family.get("experts", {}) | own.get("experts", {})
+        self.experts = Experts(**experts) if "experts" in settings else None
         self.rename: dict[str, str] = settings.get("rename", {})
         self.spellings: dict[str, str] = settings.get("spellings", {})
         self.release_scales: str | None = settings.get("release_scales")

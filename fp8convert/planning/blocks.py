@@ -10,8 +10,8 @@ from fp8convert.quant.blocks import PORTABLE, WHOLE, Block
 
 _AUTO = (PORTABLE, Block(64, 64), Block(32, 32))
 _ENGINES = (
-    "transformers and SGLang take the block size from the config, as does vLLM with its Triton "
-    "kernel; LMDeploy, FastDeploy and TensorRT-LLM load only 128x128."
+    "transformers takes any size, SGLang those of 16 rows or more, and vLLM square ones with its "
+    "Triton kernel; LMDeploy, FastDeploy and TensorRT-LLM load only 128x128."
 )
 _RAGGED = "Without a GPU, transformers refuses such a weight, or silently loads wrong values."
 

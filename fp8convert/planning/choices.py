@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fp8convert.checkpoint.documents import Document
-from fp8convert.engines.engines import Engine
+from fp8convert.engines.engines import ENGINES, Engine
 from fp8convert.formats.inventory import Inventory
 from fp8convert.quant.blocks import Block
 from fp8convert.quant.recipes import Recipe
@@ -29,6 +29,11 @@ class Choices:
     round_to_bf16: bool = False
     max_shard_size: int | None = None
     base_model: str | None = None
+
+    @property
+    def target(self) -> Engine | None:
+        """The engine that was named, or the only one that has the KV cache."""
+        return self.engine or (ENGINES["fastdeploy"] if self.kv_cache == "dynamic" else None)
 
     @property
     def engine_name(self) -> str | None:

@@ -20,7 +20,7 @@ from fp8convert.formats.inventory import CODES, KV_TENSOR, Inventory
 from fp8convert.model.cleaning import clean
 from fp8convert.model.completeness import missing_parts
 from fp8convert.model.fusions import precision_group
-from fp8convert.model.names import in_order, is_later_expert, module_of, template_of
+from fp8convert.model.names import in_order, is_later_expert, is_weight, module_of, template_of
 from fp8convert.model.rules import Role, Rules
 from fp8convert.planning import card, kv_cache, like
 from fp8convert.planning.blocks import choose_block
@@ -59,7 +59,7 @@ def plan_conversion(source: Source, choices: Choices) -> Conversion:
 
     linears = list(_linears(decisions))
     choices, format_notes = choose_format(choices, routed=any(linear.routed for linear in linears))
-    block, block_notes = choose_block(linears, choices.block, choices.engine)
+    block, block_notes = choose_block(linears, choices.block, choices.target)
     notes += [*format_notes, *block_notes, *kv_cache.check_kv_choice(choices)]
     notes += remarks_on(source, rules, choices, decisions, dropped)
 
@@ -73,6 +73,7 @@ def plan_conversion(source: Source, choices: Choices) -> Conversion:
         restored, like_notes = like.compare_names(
             tensors, choices.like, rules.architecture, choices.restore_mtp
         )
+        notes += like.cache_note(choices.like, choices.kv_cache)
         units += _restored_units(restored, choices.like, block, maker.scale_dtype)
         notes += like_notes
     files = plan_files(units, source.side_files, choices.max_shard_size)
@@ -173,8 +174,6 @@ def _quantization_config(
     ):
         return ours
     theirs = like.precisions_of(reference)
-    matrices = (
-        tensor for tensor in outputs if len(tensor.shape) == 2 and tensor.name.endswith(".weight")
-    )
+    matrices = (tensor for tensor in outputs if len(tensor.shape) > 1 and is_weight(tensor.name))
     same_set = all(theirs.get(precision_group(t.name)) == (t.dtype == CODES) for t in matrices)
     return like.config_like(reference.quantization or {}, ours, FORMATS[format].SKIP_KEYS, same_set)

@@ -6,7 +6,12 @@ from functools import cache, partial
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.config import with_quantization
-from fp8convert.formats.inventory import CODES, KV_TENSOR, SCALE_DTYPES, Inventory
+from fp8convert.formats.inventory import (
+    CODES,
+    SCALE_DTYPES,
+    Inventory,
+    is_of_activations,
+)
 from fp8convert.messages import Note, some
 from fp8convert.planning.card import source_card_of
 from fp8convert.planning.jobs import Job, Recode
@@ -14,7 +19,6 @@ from fp8convert.planning.plan import Plan
 from fp8convert.planning.shards import Unit, copied, plan_files
 from fp8convert.quant.backend import Dtype, Kernel
 
-_OF_ACTIVATIONS = (".input_scale", ".activation_scale", ".input_zero_point", ".weight_zero_point")
 _kernel = cache(Kernel.to_dequantize)
 
 
@@ -28,7 +32,7 @@ def plan_dequantization(model: Inventory, max_shard_size: int | None) -> Plan:
         if tensor.dtype == CODES:
             output = Tensor(name, "BF16", tensor.shape)
             units.append(Unit((output,), partial(_jobs, model, tensor), tensor.file))
-        elif name.endswith(_OF_ACTIVATIONS) or KV_TENSOR.search(name):
+        elif is_of_activations(name):
             dropped.append(name)
         else:
             units.append(copied(tensor))

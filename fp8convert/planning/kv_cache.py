@@ -33,7 +33,7 @@ _HOW_TO_SERVE = {
 
 
 def check_kv_choice(choices: Choices) -> list[Note]:
-    engine = choices.engine or ENGINES["vllm" if choices.kv_cache == "static" else "fastdeploy"]
+    engine = choices.target or ENGINES["vllm"]
     if choices.kv_cache == "static":
         if not engine.static_kv:
             able = " or ".join(name for name, other in ENGINES.items() if other.static_kv)
@@ -99,6 +99,14 @@ def parse_kv_scales(values: Document, label: str) -> KvScales:
 
 def static_units(tensors: Sequence[Tensor], rules: Rules, choices: Choices) -> list[Unit]:
     heads, engine, units, missing = rules.architecture.kv_heads, choices.engine_name, [], []
+    last = max(layer_of(tensor.name) or 0 for tensor in tensors)
+    if beyond := [
+        layer for layer in choices.kv_scales or () if layer > last + 1
+    ]:  # but an MTP layer
+        raise Fp8ConvertError(
+            f"There are KV cache scales for layer {max(beyond)}, and the model ends at {last}. "
+            "Give this model's scales."
+        )
     for layer, module in sorted(attention_modules(tensors, rules).items()):
         for kind in "kv":
             given = (

@@ -14,17 +14,15 @@ from fp8convert.model.names import experts_module, in_order
 from fp8convert.quant.arithmetic import ScaleDtype
 
 
-def check_reference(reference: Inventory) -> None:
-    label = reference.source.origin.name
-    fault = next(iter(reference.faults().values()), None)
+def fault_of_reference(reference: Inventory) -> str | None:
+    """Why it cannot be followed."""
     if not reference.quantized:
-        fault = "It has no FP8 weight."
-    elif not reference.declared:
-        fault = "Its config has no quantization_config for fp8 or compressed-tensors."
-    elif (reference.quantization or {}).get("activation_scheme") == "static":
-        fault = "It has static activation scales, which only a calibration could give."
-    if fault:
-        raise Fp8ConvertError(f"{label} cannot be followed. {fault} Give --like another FP8 model.")
+        return "It has no FP8 weight."
+    if not reference.declared:
+        return "Its config has no quantization_config for fp8 or compressed-tensors."
+    if reference.declared.activations == "static":
+        return "It has static activation scales, which only a calibration could give."
+    return next(iter(reference.faults().values()), None)
 
 
 def precisions_of(reference: Inventory) -> dict[str, bool]:
@@ -90,6 +88,16 @@ def compare_names(
         Note(f"{text}: {some(in_order(names))}.", warn) for names, text, warn in reports if names
     ]
     return [t for t in reference.tensors.values() if restore_mtp and key(t) in mtp], notes
+
+
+def cache_note(reference: Inventory, ours: str | None) -> list[Note]:
+    scales = any(map(KV_TENSOR.search, reference.tensors))
+    theirs = (reference.declared and reference.declared.kv_cache) or ("static" if scales else None)
+    text = (
+        f"{reference.source.origin.name} has a {theirs} KV cache, and the output none; see "
+        "--kv-cache."
+    )
+    return [Note(text, warning=True)] if theirs and not ours else []
 
 
 def config_like(

@@ -49,7 +49,7 @@ class Selector:
         experts, engine = rules.experts, choices.engine_name or ""
         # How fused experts are written: split, out_in, in_out or keep.
         self.layout = experts.write_for.get(engine, experts.write) if experts else "keep"
-        if choices.like:
+        if choices.like and not choices.engine:
             self.layout = experts_layout_of(choices.like) or self.layout
 
     def decide(self, tensors: Sequence[Tensor]) -> list[Decision]:
@@ -134,7 +134,10 @@ _WRITTEN = {
     "in_out": "written as [E, in, out]",
 }
 _NO_ENGINE = "no engine is known to load this family's experts in FP8"
-_NO_LAYOUT = "no rule knows how these fused experts are laid out; describe them with --rules"
+_NO_LAYOUT = (
+    "no rule knows how these fused experts are laid out; --rules can describe experts.gate_up_proj "
+    "and experts.down_proj"
+)
 
 
 def check_selection(decisions: Sequence[Decision], choices: Choices, label: str) -> list[Note]:
@@ -142,6 +145,12 @@ def check_selection(decisions: Sequence[Decision], choices: Choices, label: str)
     matrices = [d.tensor.name for d in decisions if d.rank != _FIXED]
     check_patterns("--keep", choices.keep, [d.tensor.name for d in decisions], "tensor")
     check_patterns("--quantize", choices.quantize, matrices, _MATRIX)
+    for key in "keep", "quantize":
+        own = (choices.rules or {}).get(key, [])
+        patterns = (
+            [one for listed in own.values() for one in listed] if isinstance(own, dict) else own
+        )
+        check_patterns(f"The rules' {key}", patterns, [d.tensor.name for d in decisions], "tensor")
     if not any(decision.quantize for decision in decisions):
         if not matrices:
             cause = f"it has no {_MATRIX}. Save it in one of those dtypes"

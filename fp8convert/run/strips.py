@@ -9,6 +9,7 @@ import numpy as np
 
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.matrix import Matrix
+from fp8convert.errors import BadSource
 from fp8convert.planning.jobs import Copy, Job, Recode, kernel_to_run
 from fp8convert.quant.backend import Bits, Dtype
 from fp8convert.quant.blocks import CHANNEL, TENSOR, WHOLE, Block
@@ -123,6 +124,11 @@ class DequantizeStrip(NamedTuple):
         codes, scales = map(work.read, self.reads)
         if job.scales_dtype is not None:
             scales = job.scales_dtype.widen(scales).view(np.uint32)
+        if scales.max() >= job.kernel.arithmetic.scale_dtype.infinity:
+            raise BadSource(
+                f"A scale of {job.tensor.name} is negative or not finite, so the FP8 model is "
+                "broken. `fp8convert verify` says more."
+            )
         weights = work.array(codes.shape, job.kernel.dtype.bits)
         work.backend.run(job.kernel, weights, codes, scales)
         check_finite(job.tensor, tile.of(job.codes), weights, job.kernel.dtype)

@@ -52,6 +52,8 @@ def test_transformers_loads_the_result_as_a_plain_model(tmp_path, dst, family):
             rf"{UP} has NaN at \[300, 7\]",
         ),
         (lambda t, c: t.update({n: t[n].bfloat16() for n in t}), "has no e4m3 weight"),
+        (lambda t, c: t[f"{UP}_scale_inv"].neg_(), "negative or not finite"),
+        (lambda t, c: t.update({UP: t[UP].view(torch.float8_e5m2)}), "only e4m3fn can be read"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_read_is_refused(src, tmp_path, dst, edit, message):

@@ -7,7 +7,7 @@ import torch
 from transformers import FineGrainedFP8Config
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from fp8convert import convert, dequantize, diff, plan, verify
+from fp8convert import Fp8ConvertError, convert, dequantize, diff, plan, verify
 from tests.checkpoints import edited, load, raw
 from tests.models import FAMILIES, tiny_model
 
@@ -218,3 +218,24 @@ def test_transformers_gives_the_values_that_we_mean_in_the_fp8_format(tmp_path, 
     dequantize(dst, tmp_path / "meant")
     loaded = loaded_on_cpu(source, dst)
     assert all(torch.equal(loaded[name], meant) for name, meant in load(tmp_path / "meant").items())
+
+
+@pytest.mark.parametrize("scheme", ["block", "channel", "tensor", "mx"])
+def test_transformers_loads_experts_in_compressed_tensors_just_where_the_plan_says(
+    tmp_path, dst, scheme
+):
+    from transformers import CompressedTensorsConfig
+
+    source = saved("qwen3_moe", tmp_path / "src")
+    try:
+        convert(tmp_path / "src", dst, format="compressed-tensors", scheme=scheme)
+    except Fp8ConvertError:
+        assert scheme == "tensor"  # no engine loads that
+        return
+    try:
+        settings = CompressedTensorsConfig(run_compressed=False)
+        loaded = type(source).from_pretrained(dst, quantization_config=settings).state_dict()
+        loads = bool(rounded_in(loaded, source))
+    except (RuntimeError, AssertionError):
+        loads = False
+    assert verify(dst).engines[-1].loads == loads

@@ -73,6 +73,11 @@ def leave_in_bf16(tensors, config):
     ).bfloat16()
 
 
+def rename_scales(tensors, config):
+    for name in [name for name in tensors if name.endswith("_inv")]:
+        tensors[name.removesuffix("_inv")] = tensors.pop(name)
+
+
 # The damage, the name that must be reported, and whether `verify` sees it without the source.
 CORRUPTIONS = {
     "one code off by a step": (one_item(WEIGHT, lambda c: c ^ 1, torch.uint8), WEIGHT, False),
@@ -102,6 +107,17 @@ CORRUPTIONS = {
     "gate and up swapped": (swap((WEIGHT, WEIGHT.replace("up_", "gate_"))), WEIGHT, False),
     "an expert missing": (drop(f"{MOE}.experts.3."), f"{MOE}.experts.3.", True),
     "a layer missing": (drop("layers.1."), "layers.1", True),
+    "a layer's experts missing": (drop(f"{MOE}.experts."), f"{MOE}.experts", True),
+    "a projection missing": (drop(SQUARE), SQUARE, True),
+    "the head missing": (drop("lm_head"), "lm_head", True),
+    "scales under another name": (rename_scales, "scale", True),
+    "static activations with no scales": (
+        setting("activation_scheme", lambda _: "static"),
+        "static",
+        True,
+    ),
+    "a wrong fmt": (setting("fmt", lambda _: "e5m2"), "e5m2", True),
+    "a weight in e5m2": (whole(WEIGHT, lambda w: w.view(torch.float8_e5m2)), WEIGHT, True),
     "one expert left in bf16": (leave_in_bf16, f"{MOE}.experts", True),
     "a norm changed": (one_item(NORM, lambda v: v + 2**-7), NORM, False),
     "a norm missing": (drop(NORM), NORM, False),
@@ -185,9 +201,39 @@ def test_an_engine_or_a_size_that_is_named_must_load_it(models):
     assert not verify(models[1], tp=2).ok
 
 
-def test_a_wrong_label_fails_against_the_source_too(models, tmp_path):
-    broken = edited(models[1], tmp_path / "broken", CORRUPTIONS["a wrong label"][0])
-    assert "says ue8m0" in diff(models[0], broken).structure[0].text
+@pytest.mark.parametrize(
+    "damage",
+    ["a wrong label", "no quantization_config", "an FP8 module listed", "one expert left in bf16"],
+)
+def test_an_untrue_config_fails_against_the_source_too(models, tmp_path, damage):
+    edit, name, _ = CORRUPTIONS[damage]
+    result = diff(models[0], edited(models[1], tmp_path / "broken", edit))
+    assert (result.ok, name in result.structure[0].text) == (False, True)
+
+
+def test_nan_is_no_drift(models, tmp_path):
+    broken = edited(models[1], tmp_path / "broken", CORRUPTIONS["one NaN code"][0])
+    assert not diff(models[1], broken, level="structure").ok
+
+
+@pytest.mark.parametrize("value", [0.5, 0, torch.nan])
+def test_static_activation_scales_are_no_difference_from_the_source_but_must_be_sound(
+    models, tmp_path, value
+):
+    def make_static(tensors, config):
+        config["quantization_config"]["activation_scheme"] = "static"
+        tensors.update(
+            {
+                n.replace("weight_scale_inv", "input_scale"): torch.tensor(float(value))
+                for n in tensors
+                if "_inv" in n
+            }
+        )
+
+    static = edited(models[1], tmp_path / "static", make_static)
+    assert verify(static, source=models[0]).ok == (value == 0.5)
+    result = diff(models[0], static)
+    assert (result.ok, "--block 128x128" in result.explanations[0].command) == (True, True)
 
 
 def test_an_unlisted_tower_or_tied_head_is_found(tmp_path, dst):

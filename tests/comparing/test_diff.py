@@ -69,6 +69,8 @@ def test_a_floor_is_told_by_one_block_that_the_sample_misses(tmp_path, dst):
 def test_a_pinned_recipe_must_be_the_one_and_else_the_nearest_is_named(src, tmp_path, dst):
     convert(src, dst, recipe="deepgemm")
     assert diff(src, dst, recipe="deepgemm").ok
+    assert not diff(src, dst, recipe="float", level="close").ok
+    assert not diff(src, dst, recipe="deepgemm", only="embed_tokens").ok
     assert [diff(src, dst, recipe=other).verdict for other in ("float", "qwen")] == ["close"] * 2
     result = diff(src, edited(dst, tmp_path / "off", flip(UP, 200, 3)))
     assert (result.ok, result.explanations[0].recipes, result.explanations[0].nearest) == (

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from fp8convert import convert, verify
+from fp8convert import convert, diff, verify
 from tests.checkpoints import CONFIG, assert_refused, decoder, gaussian, load, quantization_of, save
 from tests.models import add_tokenizer, tiny_model
 
@@ -65,6 +65,22 @@ def test_a_static_cache_has_the_engines_tensors_and_none_of_the_sources(
     written = cache_tensors(dst)
     assert (len(written), written[f"{ATTENTION}.{name}"]) == (4, value)
     assert verify(dst, source=src, engine=options.get("engine", "vllm")).findings == ()
+
+
+def test_the_command_that_diff_prints_brings_the_scales_along(src, dst, scales, tmp_path):
+    convert(src, dst, kv_cache="static", kv_scales=scales)
+    assert (
+        diff(src, dst)
+        .explanations[0]
+        .command.endswith(f"--kv-cache static --kv-scales {dst} --recipe ue8m0")
+    )
+    convert(src, tmp_path / "again", like=dst, kv_cache="static", kv_scales=dst)
+    assert diff(dst, tmp_path / "again").ok
+
+
+def test_a_dynamic_cache_keeps_the_block_that_fastdeploy_takes_or_warns(tmp_path, dst):
+    result = convert(save(tmp_path / "narrow", decoder(hidden=64)), dst, kv_cache="dynamic")
+    assert (result.block, "fastdeploy will not load" in result.warnings[-1]) == ((128, 128), True)
 
 
 def test_another_checkpoints_scales_serve_too(src, tmp_path, dst):

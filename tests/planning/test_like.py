@@ -30,6 +30,7 @@ def tuned(tmp_path):
         ({"recipe": "llm-compressor", "scheme": "channel", "keep": "o_proj"}, "qwen"),
         ({"recipe": "deepgemm"}, "float"),
         ({"recipe": "torchao-mx"}, "ue8m0"),
+        ({"scheme": "tensor", "engine": "transformers"}, "ue8m0"),
     ],
 )
 def test_a_fine_tune_gets_the_references_structure_and_an_assumed_recipe(

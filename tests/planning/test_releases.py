@@ -17,7 +17,7 @@ def test_the_default_quantizes_what_the_official_release_does(name):
         row[0] for row in rows if row[3]
     }
     assert not any(decision.guess for decision in plan.decisions)
-    assert "no rule" not in warnings_of(plan)
+    assert not [text for text in ("no rule", "not to be whole") if text in warnings_of(plan)]
     written = sum(
         file.known[0][1].count(b'"dtype"')
         for file in plan.plan.files

@@ -5,8 +5,17 @@ import re
 
 import pytest
 
-from fp8convert import Fp8ConvertError, convert, plan
-from tests.checkpoints import DOWN, UP, assert_refused, contents, decoder, decoder_shapes, save
+from fp8convert import Fp8ConvertError, convert, plan, verify
+from tests.checkpoints import (
+    DOWN,
+    UP,
+    assert_refused,
+    contents,
+    decoder,
+    decoder_shapes,
+    gaussian,
+    save,
+)
 from tests.planning.plans import LAYER, matrices, plan_for, quantized, skip_list, warnings_of
 
 EXPERTS = f"{LAYER}.mlp.experts"
@@ -56,6 +65,7 @@ def test_a_users_rules_come_before_ours_and_the_flags_before_theirs():
         ({"keep": "q_proj"}, "'keep' is wrong"),
         ({"experts": {"stored": 1}}, "'stored' is wrong"),
         ({"experts": []}, "'experts' is wrong"),
+        ({"keep": {"why": ["dwon_proj"]}}, "matches no tensor. The nearest names: down_proj"),
     ],
 )
 def test_rules_of_another_form_are_refused(rules, message):
@@ -98,11 +108,17 @@ def test_experts_that_no_engine_loads_stay_and_the_plan_says_so(family):
         (split_experts(1), {"num_experts": 8}, f"lacks {EXPERTS}.1."),
         (dict(list(split_experts(8).items())[:-1]), {}, f"lacks {EXPERTS}.7.down_proj.weight"),
         (OUT_IN, {"n_routed_experts": 8}, "gate_up_proj holds 4"),
+        (dict([*OUT_IN.items()][:1]), {"num_experts": 4}, f"no {EXPERTS}.down_proj"),
     ],
 )
 def test_a_missing_layer_or_expert_is_named(shapes, config, message):
     with pytest.raises(Fp8ConvertError, match=re.escape(message)):
         plan_for(shapes, config)
+
+
+def test_a_layer_with_only_some_of_anothers_weights_gets_a_warning():
+    shapes = {name: shape for name, shape in decoder_shapes().items() if name != UP}
+    assert f"Layer 0 lacks {UP}" in warnings_of(plan_for(shapes, {"num_hidden_layers": 2}))
 
 
 def test_multi_token_prediction_layers_are_carried_over():
@@ -124,6 +140,23 @@ def test_a_wrappers_prefix_is_dropped_with_a_note(tmp_path, prefix):
     (note,) = convert(save(tmp_path / "b" / "src", wrapped), tmp_path / "wrapped").notes
     assert "18 tensors get the names that loaders expect" in note
     assert contents(tmp_path / "wrapped") == contents(tmp_path / "plain")
+
+
+def test_the_rules_of_a_conversion_serve_to_read_its_output(tmp_path, dst):
+    src = save(
+        tmp_path / "src",
+        {name: gaussian(*shape) for name, shape in OUT_IN.items()},
+        config={"model_type": "qwen3_moe"},
+    )
+    convert(src, dst, rules={"experts": {"stored": "either", "write": "in_out"}})
+    assert verify(dst, source=src).ok
+
+
+def test_gpt_osss_interleaved_experts_are_never_split():
+    result = plan_for(
+        decoder_shapes() | IN_OUT, {"model_type": "gpt_oss"}, rules={"experts": {"write": "split"}}
+    )
+    assert "Experts stay as they are" in warnings_of(result)
 
 
 def test_a_tensor_under_two_names_is_refused(tmp_path, dst):

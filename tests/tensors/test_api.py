@@ -220,6 +220,19 @@ def test_torch_compile_traces_it_whole_and_for_any_number_of_tokens(device):
         assert all(map(torch.equal, compiled(*arguments), everything(*arguments)))
 
 
+def test_torch_compile_takes_the_block_size_as_an_argument():
+    def both(inputs, size):
+        return per_token_quant(inputs, size)[1], quantize(
+            [inputs], "ue8m0", (size, size), scale_dtype=torch.bfloat16
+        )[0][1]
+
+    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
+    for size in 128, 64:
+        assert all(
+            map(torch.equal, compiled(gaussian(130, 256), size), both(gaussian(130, 256), size))
+        )
+
+
 @on_real_devices
 def test_the_ops_keep_torchs_contract(device):
     weight, checks = (
@@ -254,6 +267,8 @@ def test_a_cuda_graph_captures_it_on_a_side_stream_with_no_sync():
     [
         (lambda: quantize(torch.ones(4)), "is no matrix"),
         (lambda: quantize(torch.ones(4, 4, dtype=torch.int32)), "take no torch.int32"),
+        (lambda: quantize(torch.ones(4, 4), (128, 128)), "There is no recipe"),
+        (lambda: dequantize_tensor(*quantize(torch.ones(4, 4)), dtype="bf16"), "no torch dtype"),
         (lambda: quantize(torch.ones(4, 4), "nope"), "There is no recipe"),
         (
             lambda: quantize(torch.ones(4, 4), "float", scale_dtype="bf16"),

@@ -1,0 +1,69 @@
+"""What the search for a recipe has found, in words and as a command."""
+
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fp8convert.comparing.candidates import Candidates
+from fp8convert.comparing.pairs import Pair
+from fp8convert.comparing.results import Explanation
+from fp8convert.comparing.search import names_of
+from fp8convert.formats.inventory import KV_TENSOR, Inventory
+from fp8convert.planning.like import fault_of_reference, scale_dtype_of
+
+
+class Side(NamedTuple):
+    key: str  # a, b or source
+    label: str  # as the user gave it
+    model: Inventory
+
+
+def explanation_of(
+    found: Candidates | None,
+    pairs: Sequence[Pair],
+    base: Side,
+    fp8: Side,
+    pinned: str | None,
+    partial: bool,
+) -> Explanation:
+    letter = fp8.key.upper()
+    if found and found.fitting:
+        first, *others = names = names_of(found.fitting)
+        text = f"Recipe {first} reproduces every code and scale of {letter}"
+        text += " that was compared." if partial else "."
+        text += f" So {'do' if others[1:] else 'does'} {', '.join(others)}." * bool(others)
+        command = shlex.join(
+            ["fp8convert", "convert", base.label, "DST", *_flags(fp8), "--recipe", first]
+        )
+        return Explanation(
+            side=fp8.key, recipes=tuple(names), nearest=None, command=command, text=text
+        )
+
+    sources = {pair.a.tensor.dtype for pair in pairs if pair.a and pair.b.scales}
+    if not sources:
+        text = f"No FP8 weight of {letter} was compared, so no recipe was tried."
+    elif pinned:
+        text = f"Recipe {pinned} does not reproduce {letter}."
+    elif not found:
+        stored = " and ".join(sorted({scales.dtype for scales in fp8.model.scale_of.values()}))
+        text = (
+            f"No recipe reproduces {letter}: none writes {stored} scales of {fp8.model.block} "
+            "blocks."
+        )
+    else:
+        text = f"No recipe reproduces {letter}. The nearest is {found.best.name}."
+        text += " If it was made from a bf16 copy of this fp32 model, give that copy." * (
+            "F32" in sources
+        )
+    nearest = found.best.name if found else None
+    return Explanation(side=fp8.key, recipes=(), nearest=nearest, command=None, text=text)
+
+
+def _flags(fp8: Side) -> list[str]:
+    model = fp8.model
+    if fault_of_reference(model):  # so these give its weights, but not its config
+        return ["--block", str(model.block), "--scale-dtype", str(scale_dtype_of(model))]
+    flags, cache = ["--like", fp8.label], model.declared and model.declared.kv_cache
+    if any(name.endswith("k_scale") and KV_TENSOR.search(name) for name in model.tensors):
+        return [*flags, "--kv-cache", "static", "--kv-scales", fp8.label]
+    return flags + ["--kv-cache", "dynamic"] * (cache == "dynamic")
