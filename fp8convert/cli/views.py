@@ -47,9 +47,9 @@ def _more(count: int) -> None:
 
 def convert(result: fp8convert.ConvertResult) -> None:
     if not result.complete:
-        text = (
-            f"this rank's share of {result.destination} is written; the last rank to finish commits"
-        )
+        written = "written; the last rank to finish commits"
+        state = written if result.written else "unchanged; rank 0 compares all of it"
+        text = f"this rank's share of {result.destination} is {state}"
         print_line("Not complete yet:", _MIDDLING, text)
         return
     _written("Converted", result)
@@ -192,6 +192,8 @@ def eval(result: fp8convert.EvalResult) -> None:
 
 def upload(result: fp8convert.UploadResult) -> None:
     verb = "Would upload to" if result.dry_run else "Uploaded to" if result.commit else "Unchanged:"
+    if "/discussions/" in result.url:
+        verb = "Opened a pull request on"
     print_line(
         verb,
         _GOOD,

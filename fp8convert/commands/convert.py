@@ -38,7 +38,7 @@ class ConvertResult:
     scheme: str = "block"
     scale_dtype: str = "fp32"
     format: str = "fp8"
-    complete: bool = True  # False for a rank that ended before the others
+    complete: bool = True  # False for a rank that knows only of its own share
     resumed_bytes: int = 0  # of the source, that an earlier run had converted
     upload: UploadResult | None = None
 
@@ -131,7 +131,7 @@ def convert(
         text = f"Nothing in these weights is above {floor:g}, so they may be dead or untrained"
         report.add([Note(f"{text}: {some(outcome.dead)}.")])
     # Of several ranks, the one that committed publishes; in a finished folder, the first.
-    publishes = outcome.committed if outcome.written else how.rank.index == 0
+    publishes = outcome.committed if outcome.written else outcome.complete
     uploaded = (
         upload_folder(dst, upload, public=public, progress=progress)
         if upload and publishes

@@ -104,7 +104,9 @@ def carry_out(plan: Plan, files: JoinedFiles, how: Execution, report: Progress) 
                     )
                 return write_files(outputs, target.open, machine.executor(advance))
 
-        mine = shares[rank.index]
+        # Comparing leaves no trace in the folder, so only a rank that sees all can vouch for it.
+        sees_all = destination.comparing and rank.index == 0
+        mine = plan.files if sees_all else shares[rank.index]
         pending = destination.join(rank, mine)
         waiting = {file.name for file in pending}
         done = [file for file in mine if file.jobs and file.name not in waiting]
@@ -117,7 +119,9 @@ def carry_out(plan: Plan, files: JoinedFiles, how: Execution, report: Progress) 
             report.add([Note(text, warning=True)])
             dead += write_all(destination.pending([file for i in absent for file in shares[i]]))
         complete = complete or destination.commit()
-        if not complete and rank.count == 1:
+        if destination.comparing:
+            complete = sees_all
+        elif not complete and rank.count == 1:
             raise Fp8ConvertError(
                 f"A finished file in {how.folder} was changed before the commit. Run the same "
                 "command to write it again."

@@ -15,7 +15,7 @@ from fp8convert.commands.options import PathLike
 from fp8convert.commands.progress import Progress
 from fp8convert.errors import Fp8ConvertError, explained
 from fp8convert.formats.config import quantization_config, read_declared
-from fp8convert.messages import Note
+from fp8convert.messages import Note, some
 
 if TYPE_CHECKING:  # the Hub's client is slow to import, and `convert` imports this module
     from fp8convert.hub.publishing import Head, Repo
@@ -113,6 +113,9 @@ def upload(
         files = {name: LocalFile(name, path / name) for name in names}
         changed = {name: files[name] for name in differing(files, head)}
     stale, size = sorted(head.shards - files.keys()), sum(file.size for file in changed.values())
+    if others := sorted(filter(is_weights, head.files.keys() - files.keys() - head.shards)):
+        text = f"{target.name} also holds other weights, which stay: {some(others)}."
+        report.add([Note(f"{text} Delete them there if they are not this model's.", warning=True)])
     commit, url = None, target.url
     if not dry_run:
         target.create(public)

@@ -80,6 +80,7 @@ def verify(
         if is_unfinished(files.members[0].path):
             raise BrokenCheckpoint(f"{checkpoint} is an unfinished conversion.")
         model = Inventory(read_source(files.members[0]), own_rules)
+        found += findings.of_manifest(files.members[0])
     except BrokenCheckpoint as error:
         found.append(finding("files", str(error)))
     else:

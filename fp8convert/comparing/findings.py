@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from fp8convert.checkpoint.documents import CARD, INDEX, MANIFEST
+from fp8convert.checkpoint.files import Files
+from fp8convert.checkpoint.side_files import is_weights
 from fp8convert.comparing.pairs import Difference, Pair
 from fp8convert.comparing.tallies import Tally
 from fp8convert.engines.engines import ENGINES, Engine
@@ -17,6 +20,10 @@ _GARBAGE = "The model loads, and gives garbage or NaN."
 # For each check: what happens at load time, and the way out.
 _CHECKS = {
     "files": ("No loader opens it.", "Finish the download or the conversion."),
+    "side_files": (
+        "A loader that needs the file fails.",
+        f"Restore it; if it was removed on purpose, take it out of {MANIFEST} too.",
+    ),
     "config": (
         "Engines fail, or take the codes for something else.",
         "Restore the quantization_config, or convert the bf16 model again.",
@@ -93,6 +100,14 @@ def finding(check: str, text: str, tensor: str | None = None, *, error: bool = T
         effect=effect,
         fix=fix,
     )
+
+
+def of_manifest(files: Files) -> Iterator[Finding]:
+    """The index answers for the weights, and the card is the user's own."""
+    listed = files.document(MANIFEST).get("files") if MANIFEST in files.sizes else None
+    for name in map(str, listed if isinstance(listed, list) else ()):
+        if name not in files.sizes and name not in (CARD, INDEX) and not is_weights(name):
+            yield finding("side_files", f"{name} is missing, and the conversion wrote it.")
 
 
 def of_headers(model: Inventory) -> Iterator[Finding]:

@@ -112,7 +112,7 @@ def pair_up(
         ]
     pairs = []
     for name, weight in ours.items():
-        if other := theirs.get(name):
+        if (other := theirs.get(name)) and (twins or not is_of_activations(name)):
             found += _differences(weight, other, twins)
             pairs += [Pair(weight, other)] * (shape_of(weight) == shape_of(other))
     return pairs, found

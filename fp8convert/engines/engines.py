@@ -81,7 +81,7 @@ ENGINES = {
             "transformers",
             {
                 FP8: Dialect("block tensor mx", matching.transformers, tensor_suffix="_scale_inv"),
-                COMPRESSED_TENSORS: Dialect(_ALL, matching.compressed_tensors, "block"),
+                COMPRESSED_TENSORS: Dialect(_ALL, matching.compressed_tensors, "block mx"),
             },
             takes=lambda _: True,
             on_grid=False,

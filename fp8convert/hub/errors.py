@@ -20,7 +20,8 @@ def cause_of(error: Exception) -> str:
 
 
 @contextmanager
-def reading(repo: str, revision: str | None) -> Iterator[None]:
+def reading(repo: str, revision: str | None, file: str | None = None) -> Iterator[None]:
+    """`file` is one that the repo is known to list."""
     try:
         yield
     except (Fp8ConvertError, Stopped):
@@ -35,6 +36,16 @@ def reading(repo: str, revision: str | None) -> Iterator[None]:
         ) from error
     except Exception as error:
         status = status_of(error)
+        if file and status not in (401, 403):
+            raise Unreachable(
+                f"Cannot read {repo}/{file} from the Hub ({cause_of(error)}). Check the network, "
+                "then run again: a conversion goes on from its finished shards."
+            ) from error
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            raise Unreachable(
+                f"'{repo}' is neither a path nor in the Hub cache, and HF_HUB_OFFLINE is set. "
+                "Check the spelling, or unset that and run once with --download."
+            ) from error
         if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
             raise Fp8ConvertError(
                 f"'{repo}' is neither a path nor a Hub repo that you can read. {_why(repo, status)}"
@@ -46,7 +57,7 @@ def reading(repo: str, revision: str | None) -> Iterator[None]:
             ) from error
         raise Unreachable(
             f"'{repo}' is not a path, and the Hub could not be asked for it ({cause_of(error)}). "
-            "Check the spelling, the network and HF_HUB_OFFLINE, then run again."
+            "Check the spelling and the network, then run again."
         ) from error
 
 

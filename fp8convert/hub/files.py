@@ -1,5 +1,6 @@
 """A model on the Hub, at one commit. A file that is not in the cache is read by ranges."""
 
+import re
 import shutil
 from collections.abc import Collection, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from threading import Event
 
 from huggingface_hub import HfApi, RepoFile, constants, get_session, hf_hub_download, hf_hub_url
 from huggingface_hub import try_to_load_from_cache as cached_path
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     disable_progress_bars,
@@ -33,24 +35,35 @@ _HEADERS_AT_ONCE = 8
 
 
 def open_hub(repo: str, revision: str | None, download: bool) -> Files:
-    with reading(repo, revision):
-        resolve = partial(HfApi().resolve_revision, repo, revision=revision)
-        commit = retried(resolve, first_contact=True).resolved
     try:
-        return HubFiles(repo, commit, download)
+        return HubFiles(repo, _commit_of(repo, revision), download, revision)
     except Unreachable:
-        config = cached_path(repo, CONFIG, revision=commit)
+        config = cached_path(repo, CONFIG, revision=revision)
         if not isinstance(config, str):
             raise
     files = LocalFiles(Path(config).parent)
-    text = "The Hub is out of reach. Side files that are not in its cache are not in the output."
+    text = (
+        f"The Hub is out of reach, so {repo} is read from the cache, at commit "
+        f"{Path(config).parent.name}. Side files that are not cached are not in the output."
+    )
     files.notes = (Note(text, warning=True),)
     return files
 
 
+def _commit_of(repo: str, revision: str | None) -> str:
+    """Not by `resolve_revision`: after one 5xx that takes the cached commit, and otherwise it
+    points the cache's branch at a commit whose files may never be downloaded.
+    """
+    if revision and re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
+    with reading(repo, revision):
+        ask = partial(HfApi().repo_info, repo, revision=revision)
+        return str(retried(ask, first_contact=True).sha)
+
+
 class HubFiles(Files):
-    def __init__(self, repo: str, commit: str, download: bool) -> None:
-        self.origin = Origin(repo, commit)
+    def __init__(self, repo: str, commit: str, download: bool, branch: str | None = None) -> None:
+        self.origin, self._branch = Origin(repo, commit), branch
         self._repo, self._commit, self._download = repo, commit, download
         # Where the Hub sent us for each file. Asking there again does not count against its limits.
         self._addresses: dict[str, str] = {}
@@ -69,9 +82,18 @@ class HubFiles(Files):
     def remote_bytes(self, names: Collection[str]) -> int:
         return 0 if self._download else sum(self.sizes[n] for n in names if not self._cached(n))
 
-    def _cached(self, name: str) -> Path | None:
+    def _in_snapshot(self, name: str) -> Path | None:
         path = cached_path(self._repo, name, revision=self._commit)
         return Path(path) if isinstance(path, str) else None
+
+    def _cached(self, name: str) -> Path | None:
+        """The cache names a large file by its hash, so another commit's copy serves as well."""
+        path, large = self._in_snapshot(name), self.entries[name].lfs
+        if path or not large or not large.sha256.isalnum():
+            return path
+        folder = repo_folder_name(repo_id=self._repo, repo_type="model")
+        blob = Path(constants.HF_HUB_CACHE, folder, "blobs", large.sha256)
+        return blob if blob.is_file() else None
 
     def headers(self, names: Sequence[str]) -> Iterator[tuple[Tensor, ...]]:
         pool = ThreadPoolExecutor(_HEADERS_AT_ONCE)
@@ -95,7 +117,7 @@ class HubFiles(Files):
     def _fetch(self, name: str, span: Span, closed: Event) -> Generator[bytes, None, None]:
         """After a failure it goes on from the last byte that came."""
         (at, end), failures = span, 0
-        with reading(self._repo, self._commit):
+        with reading(self._repo, self._commit, name):
             while at < end:
                 try:
                     for chunk in self._request(name, at, end):
@@ -138,7 +160,7 @@ class HubFiles(Files):
                 "Add --download to read the model through the Hub cache."
             )
         if end < self.sizes[name]:  # the whole file is coming, and its start is what we want
-            text = "The server ignores ranges, so the model is downloaded into the Hub cache."
+            text = "The server ignores ranges, so any weights are read through the Hub cache."
             self._download, self.notes = True, (Note(text),)
 
     def prepare(self, names: Collection[str], *, progress: bool) -> None:
@@ -147,8 +169,8 @@ class HubFiles(Files):
         # The cache gets a whole model, shards last: offline, a missing shard is noticed, while a
         # missing tokenizer is not.
         wanted = sorted({*names, CARD, CONFIG, INDEX, MANIFEST} & self.sizes.keys(), key=is_weights)
-        missing = [name for name in wanted if not self._cached(name)]
-        needed = sum(self.sizes[name] for name in missing)
+        missing = [name for name in wanted if not self._in_snapshot(name)]
+        needed = sum(self.sizes[name] for name in missing if not self._cached(name))
         with reading(self._repo, self._commit):
             cache = Path(constants.HF_HUB_CACHE)
             cache.mkdir(parents=True, exist_ok=True)
@@ -160,3 +182,4 @@ class HubFiles(Files):
             with nullcontext() if progress else disable_progress_bars():
                 for name in missing:
                     retried(partial(hf_hub_download, self._repo, name, revision=self._commit))
+            HfApi().resolve_revision(self._repo, revision=self._branch)  # for runs that are offline

@@ -47,6 +47,10 @@ def _writing(repo: str) -> Iterator[None]:
         raise
     except errors.HFValidationError as error:
         raise Fp8ConvertError(f"'{repo}' is no Hub id. Give ORG/NAME.") from error
+    except errors.OfflineModeIsEnabled as error:
+        raise Fp8ConvertError(
+            f"Cannot upload to {repo} while HF_HUB_OFFLINE is set. Unset it, and run again."
+        ) from error
     except Exception as error:
         status = status_of(error)
         if isinstance(error, OSError) and error.errno and not is_network_error(error):
@@ -54,7 +58,7 @@ def _writing(repo: str) -> Iterator[None]:
         step = {
             400: "Check the model card's metadata and the branch's name, then run again",
             401: "The token is wrong or has expired: run `hf auth login`, then run again",
-            403: "Your token may not write there: use one that may, or add --create-pr",
+            403: "Your token may not write there: use one that may, or `upload --create-pr`",
             404: "Your token cannot see that repo or its owner: check both",
             412: "The branch changed during the upload: run again",
         }.get(status or 0, "Run the same command to go on")
@@ -173,16 +177,30 @@ class Repo:
                 now = self.head() if next(attempts) else parent
                 if now.commit != parent.commit and not differing(additions, now):
                     return str(now.commit), f"{self.url}/commit/{now.commit}"
-                made = self._api.create_commit(
-                    self.name,
-                    operations,
-                    commit_message="Upload the FP8 model",
-                    parent_commit=parent.commit,
-                    **where,
-                )
+                with self._once() if self._create_pr else nullcontext():
+                    made = self._api.create_commit(
+                        self.name,
+                        operations,
+                        commit_message="Upload the FP8 model",
+                        parent_commit=parent.commit,
+                        **where,
+                    )
                 return made.oid, made.pr_url or made.commit_url
 
             return retried(attempt)
+
+    @contextmanager
+    def _once(self) -> Iterator[None]:
+        """A pull request whose answer was lost may be open, and a retry would open another."""
+        try:
+            yield
+        except Exception as error:
+            if (status_of(error) or 0) < 500 and not is_network_error(error):
+                raise
+            raise Fp8ConvertError(
+                f"The Hub did not confirm the pull request ({cause_of(error)}). Look for it at "
+                f"{self.url}/discussions, and run again if it is not there."
+            ) from error
 
     @property
     def url(self) -> str:

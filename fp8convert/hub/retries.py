@@ -14,9 +14,11 @@ from fp8convert.errors import Fp8ConvertError
 ATTEMPTS = 8  # with waits of about a minute in all
 FIRST_WAIT = 0.5
 _LONGEST_WAIT = 600  # the Hub counts requests in windows of five minutes
+_ANNOUNCED_WAIT = 4  # from here on, a user would wonder whether it hangs
 _PASSING = (408, 429, 500, 502, 503, 504)
 
 T = TypeVar("T")
+_log = logging.getLogger("fp8convert")
 
 # The client logs each failed request with its address, which may be a signed one.
 logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
@@ -59,7 +61,11 @@ def wait_after(error: Exception, failures: int) -> float | None:
                 if after.isdecimal()
                 else parsedate_to_datetime(after).timestamp() - time.time()
             )
-    return min(max(asked, FIRST_WAIT * 2.0 ** (failures - 1)), _LONGEST_WAIT)
+    wait = min(max(asked, FIRST_WAIT * 2.0 ** (failures - 1)), _LONGEST_WAIT)
+    if wait >= _ANNOUNCED_WAIT:
+        cause = f"HTTP {status}" if status else "no answer"
+        _log.warning("A request to the Hub failed (%s). Trying again in %.0f s.", cause, wait)
+    return wait
 
 
 def retried(request: Callable[[], T], *, first_contact: bool = False) -> T:

@@ -10,6 +10,7 @@ import yaml
 
 from fp8convert.checkpoint.documents import Document, decode_text
 from fp8convert.checkpoint.files import Origin
+from fp8convert.messages import Note
 from fp8convert.messages import markdown_code as code
 from fp8convert.planning.manifest import flags_of
 from fp8convert.quant.blocks import Block
@@ -74,6 +75,16 @@ def write_card(source_card: bytes, facts: Facts) -> bytes:
         *["---", "## The source's card", own_text] * bool(own_text),
     ]
     return _joined(metadata, sections)
+
+
+def notes_on(source_card: bytes) -> list[Note]:
+    if not _FRONT_MATTER.match(_split(source_card)[1]):
+        return []
+    text = (
+        "The metadata of the source's card is not valid YAML, so its licence and tags are not in "
+        "the new card's. Add them to the output's README.md."
+    )
+    return [Note(text, warning=True)]
 
 
 def source_card_of(card: bytes) -> bytes:

@@ -104,7 +104,8 @@ def plan_conversion(source: Source, choices: Choices) -> Conversion:
         engines=loading,
     )
     text = card.write_card(source.card, facts)
-    plan = Plan.of(files, text, config, source.origin, recorded, [*notes, *engine_notes])
+    all_notes = [*notes, *engine_notes, *card.notes_on(source.card)]
+    plan = Plan.of(files, text, config, source.origin, recorded, all_notes)
     read = {unit.source for unit in units if unit.source} | source.side_files.keys()
     return Conversion(plan, read, choices, block, rules, decisions, made, dropped, restored, judge)
 

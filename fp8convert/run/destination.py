@@ -82,7 +82,11 @@ class Destination:
         )
         earlier_run = manifest if self._finished else record
         if earlier_run and not overwrite and (found := differences(earlier_run, self._record)):
-            raise self._taken(some(found))
+            name, commit = map(earlier_run["source"].get, ("name", "revision"))
+            moved_on = commit and not self._finished and commit != files.origin.revision
+            raise self._taken(
+                some(found), f" To go on with it, read {name}@{commit}." * bool(moved_on)
+            )
         self.committed = False
         self._resuming = bool(record) and self._staging.folder.is_dir()
 
@@ -114,11 +118,11 @@ class Destination:
             )
         return [name for name in _contents(self._path) if name in written]
 
-    def _taken(self, difference: str) -> Fp8ConvertError:
+    def _taken(self, difference: str, hint: str = "") -> Fp8ConvertError:
         kind = "a finished" if self._finished else "an unfinished"
         return Fp8ConvertError(
             f"{self._path} holds {kind} conversion that is not this one: {difference}. "
-            "Add --overwrite to replace it, or give another folder."
+            f"Add --overwrite to replace it, or give another folder.{hint}"
         )
 
     def begin(self) -> None:

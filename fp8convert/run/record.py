@@ -48,8 +48,8 @@ def files_written(record: Document | None) -> set[str]:
 def differences(earlier: Document, now: Document) -> list[str]:
     """How this run's source and choices differ from an earlier run's, in words."""
     found = [
-        f"{label}{key.replace('_', '-')} was {earlier[part].get(key)}, and is now "
-        f"{now[part].get(key)}"
+        f"{label}{key.replace('_', '-')} was {earlier[part].get(key, 'not given')}, and is now "
+        f"{now[part].get(key, 'not given')}"
         for part, label in (("choices", "--"), ("source", "the source's "))
         for key in now[part] | earlier[part]
         if earlier[part].get(key) != now[part].get(key)

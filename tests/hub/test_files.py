@@ -127,6 +127,19 @@ def test_download_fills_the_cache_for_a_second_run_and_an_offline_one(hub, repo,
     assert "lacks" in command("convert", REPO, tmp_path / "partial", HF_HUB_OFFLINE="1")["error"]
 
 
+def test_a_new_commit_is_read_through_a_fault_and_leaves_the_cache_useful(
+    hub, repo, command, tmp_path
+):
+    first = command("convert", REPO, tmp_path / "first", "--download")["revision"]
+    second = repo.commit(repo.files() | {"README.md": b"news"})
+    hub.log.clear()
+    hub.faults.append(Fault(f"/api/models/{REPO}(/revision/main)?$", 503))
+    assert command("convert", REPO, tmp_path / "online")["revision"] == second
+    assert not hub.requests("safetensors$|storage")
+    offline = command("convert", REPO, tmp_path / "offline", HF_HUB_OFFLINE="1")
+    assert offline["revision"] == first
+
+
 def test_a_refusal_comes_before_any_download(hub, repo, command, tmp_path, dst):
     dst.mkdir()
     (dst / "notes.txt").touch()
@@ -146,7 +159,11 @@ def test_a_lost_network_and_an_interrupt_leave_finished_shards_to_go_on_from(
         process.send_signal(signal.SIGTERM)
         assert process.wait(timeout=60) == 130  # and not after the server's 500 s
     hub.faults.clear()
-    assert command("convert", REPO, dst)["resumed_bytes"] >= 2 * 256 * 256
+    repo = hub.repos[REPO]
+    began = f"{REPO}@{repo.branches['main']}"
+    repo.commit(repo.files() | {"README.md": b"news"})
+    assert f"To go on with it, read {began}" in command("convert", REPO, dst)["error"]
+    assert command("convert", began, dst)["resumed_bytes"] >= 2 * 256 * 256
     assert_converted(src, dst)
 
 
@@ -159,7 +176,7 @@ def test_a_lost_network_and_an_interrupt_leave_finished_shards_to_go_on_from(
         ("org/private", {"HF_TOKEN": "hf_expired"}, "The Hub refused your token"),
         ("org/gated", {}, "org/gated is gated"),
         (f"{REPO}@v9", {}, "has no revision 'v9'"),
-        (REPO, {"HF_HUB_OFFLINE": "1"}, "is not a path, and the Hub could not be asked"),
+        (REPO, {"HF_HUB_OFFLINE": "1"}, "nor in the Hub cache, and HF_HUB_OFFLINE is set"),
     ],
 )
 def test_each_failure_has_its_own_message(

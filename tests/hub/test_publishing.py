@@ -68,12 +68,26 @@ def test_a_branch_or_a_pull_request_leaves_main_alone(earlier, command, fp8, fla
     assert earlier.files(branch) == files_of(fp8) | {"scores.txt": b"mine"}
 
 
+def test_a_pull_request_whose_answer_is_lost_is_not_opened_twice(hub, earlier, command, fp8):
+    hub.faults.append(Fault("/commit/", "lost"))
+    assert "did not confirm" in command("upload", fp8, TARGET, "--create-pr")["error"]
+    assert len(earlier.commits) == 2
+
+
 def test_a_model_that_is_not_fp8_is_replaced_only_on_request(hub, command, src, fp8):
     repo = hub.add(TARGET, src)
     assert "holds a model that is not FP8" in command("upload", fp8, TARGET)["error"]
     assert len(repo.commits) == 1
-    command("upload", fp8, TARGET, "--replace")
-    assert repo.files() == files_of(fp8)
+    repo.files().update(other := {"pytorch_model.bin": b"old"})
+    assert "pytorch_model.bin" in command("upload", fp8, TARGET, "--replace")["warnings"][-1]
+    assert repo.files() == files_of(fp8) | other
+
+
+def test_a_folder_that_lost_a_side_file_is_refused(hub, command, src, dst):
+    (src / "tokenizer.json").write_text("{}")
+    convert(src, dst)
+    (dst / "tokenizer.json").unlink()
+    assert "tokenizer.json is missing" in command("upload", dst, TARGET)["error"]
 
 
 def test_a_broken_or_unfinished_folder_is_refused(hub, command, fp8, tmp_path):

@@ -22,6 +22,12 @@ Their words.
 """
 
 
+def test_metadata_that_is_not_yaml_is_not_lost_in_silence(src, dst):
+    (src / "README.md").write_text(CARD.replace("[chat]", "[chat"))
+    assert any("not valid YAML" in text for text in convert(src, dst).warnings)
+    assert "license: mit" in (dst / "README.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("encoding", "newline"),
     [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\n")],

@@ -57,6 +57,16 @@ def test_whoever_finishes_last_commits_and_the_others_say_so(src, dst, clean):
     assert not convert(src, dst, rank=1, world_size=3).written
 
 
+def test_no_rank_vouches_for_a_finished_folder_from_its_share_alone(src, dst, clean):
+    convert(src, dst)
+    assert [convert(src, dst, rank=r, world_size=2).complete for r in (0, 1)] == [True, False]
+    for shard in sorted(src.glob("*.safetensors")):
+        before = shard.read_bytes()
+        shard.write_bytes(before[:-2] + b"\x80\x42")
+        assert_refused(src, dst, "differs from what the source gives", rank=0, world_size=2)
+        shard.write_bytes(before)
+
+
 def test_one_process_finishes_what_ranks_began(src, dst, clean):
     convert(src, dst, rank=1, world_size=2)
     assert convert(src, dst).resumed_bytes
