@@ -9,8 +9,9 @@ PEER := build/peer
 demo: $(INSTALLED)
 	$(BIN)/fp8convert convert HuggingFaceTB/SmolLM2-135M-Instruct out
 
+# The tests start the command hundreds of times, so its bytecode must be kept.
 test: lint
-	$(BIN)/python -m pytest -n 2
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

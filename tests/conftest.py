@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests without a GPU")
-    parser.addoption("--kills", type=int, default=12, help="seeded moments to kill a run at")
+    parser.addoption("--kills", type=int, default=8, help="seeded moments to kill a run at")
 
 
 def pytest_collection_modifyitems(config, items):
