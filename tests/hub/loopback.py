@@ -86,7 +86,7 @@ class Hub:
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_OFFLINE": "0",
             "HF_TOKEN": TOKEN,
-            "NO_PROXY": "127.0.0.1",
+            "NO_PROXY": "127.0.0.1,localhost",
         }
 
 
@@ -308,7 +308,9 @@ def serving():
         for role in "address", "storage":
             server = stack.enter_context(_Server(("127.0.0.1", 0), _Handler))
             server.hub = hub
-            setattr(hub, role, f"http://127.0.0.1:{server.server_port}")
+            # The client tells storage from the Hub by the host's name, whatever the port.
+            host = "localhost" if role == "storage" else "127.0.0.1"
+            setattr(hub, role, f"http://{host}:{server.server_port}")
             threading.Thread(target=server.serve_forever, args=(0.01,)).start()
             stack.callback(server.shutdown)
         yield hub
