@@ -281,8 +281,10 @@ class _Handler(BaseHTTPRequestHandler):
         )
 
     def _reply(self, status, body, headers=()):
+        if self.fault == "lost":
+            status, body = 503, {}
         body = json.dumps(body).encode() if isinstance(body, dict | list) else body
-        self.send_response(503 if self.fault == "lost" else status)
+        self.send_response(status)
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(name, value)
         self.end_headers()
