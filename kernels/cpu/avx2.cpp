@@ -19,11 +19,12 @@ Floats load_halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(
 
 Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+I16 sixteenth(I16 x) { return I16(_mm256_mulhrs_epi16(__m256i(x), _mm256_set1_epi16(1 << 11))); }
+
 // A pack works inside each 128-bit lane; the permutations put the lanes' pieces back in order.
-I8 narrow(I16 a, I16 b) {
-  const __m256i packed = _mm256_packs_epi16(__m256i(a), __m256i(b));
-  return I8(_mm256_permute4x64_epi64(packed, 0b11'01'10'00));
-}
+I8 pack(I16 a, I16 b) { return I8(_mm256_packs_epi16(__m256i(a), __m256i(b))); }
+
+I8 in_order(I8 packed) { return I8(_mm256_permute4x64_epi64(__m256i(packed), 0b11'01'10'00)); }
 
 I8 low_bytes(U32 a, U32 b, U32 c, U32 d) {
   const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
@@ -45,9 +46,11 @@ U32 choose_words(U32 a, U32 b) {
 U32 even_words(U32 a, U32 b) { return choose_words<0b10'00'10'00>(a, b); }
 U32 odd_words(U32 a, U32 b) { return choose_words<0b11'01'11'01>(a, b); }
 
-bool any_below(I8 bytes, int8_t bound) { return _mm256_movemask_epi8(__m256i(bytes < bound)); }
+bool any_below(I8 bytes, int8_t bound) {
+  return _mm256_movemask_epi8(_mm256_subs_epi8(__m256i(bytes), _mm256_set1_epi8(bound)));
+}
 
-void store_past_cache(uint8_t* aligned, I8 bytes) {
+void store_past_cache(void* aligned, I8 bytes) {
   _mm256_stream_si256((__m256i*)aligned, __m256i(bytes));
 }
 

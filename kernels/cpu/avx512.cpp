@@ -19,11 +19,14 @@ Floats load_halves(const uint16_t* from) { return _mm512_cvtph_ps(load<__m256i>(
 
 Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+I16 sixteenth(I16 x) { return I16(_mm512_mulhrs_epi16(__m512i(x), _mm512_set1_epi16(1 << 11))); }
+
 // A pack works inside each 128-bit lane; the permutations put the lanes' pieces back in order.
-I8 narrow(I16 a, I16 b) {
+I8 pack(I16 a, I16 b) { return I8(_mm512_packs_epi16(__m512i(a), __m512i(b))); }
+
+I8 in_order(I8 packed) {
   const __m512i order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
-  const __m512i packed = _mm512_packs_epi16(__m512i(a), __m512i(b));
-  return I8(_mm512_permutexvar_epi64(order, packed));
+  return I8(_mm512_permutexvar_epi64(order, __m512i(packed)));
 }
 
 I8 low_bytes(U32 a, U32 b, U32 c, U32 d) {
@@ -49,7 +52,7 @@ bool any_below(I8 bytes, int8_t bound) {
   return _mm512_cmplt_epi8_mask(__m512i(bytes), _mm512_set1_epi8(bound));
 }
 
-void store_past_cache(uint8_t* aligned, I8 bytes) {
+void store_past_cache(void* aligned, I8 bytes) {
   _mm512_stream_si512((__m512i*)aligned, __m512i(bytes));
 }
 

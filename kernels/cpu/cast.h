@@ -31,13 +31,6 @@ constexpr float LEAST_INTEGER_SCALE = 0x1p-115f;
 
 constexpr int8_t CODE_OF_448 = 0x7E;
 
-// Drops `bits` bits: to nearest, ties to even.
-template <int bits>
-FP8_INLINE I16 round_off(I16 x) {
-  constexpr int16_t under_half = (1 << (bits - 1)) - 1;
-  return (x + under_half + (x >> bits & 1)) >> bits;
-}
-
 // The code of any quotient, subnormal or not. y counts 128 for each binade above 2^-11, and we want
 // 256 times the unrounded code. That is y itself around half the least code (2^-10, y = 128), and
 // its slope doubles at each of the codes 1, 2, 4 and 8, where the normal codes begin.
@@ -49,21 +42,36 @@ FP8_INLINE I16 any_code(I16 quotient) {
   y += saturating_sub(y, I16{} + 512);
   y += saturating_sub(y, I16{} + 1024);
   y += saturating_sub(y, I16{} + 2048);
-  return round_off<8>(y);
+  return (y + 127 + (y >> 8 & 1)) >> 8;  // to nearest, ties to even
 }
 
 // `quotient_of` takes magnitudes and their operands. Without `clamp`, none may be above 448.
 template <I16 quotient_of(I16, const uint32_t*), bool clamp>
-FP8_INLINE I8 cast_bf16(const uint16_t* weights, const uint32_t* operands) {
-  const I16 a = load<I16>(weights), b = load<I16>(weights + STEP / 2);
-  const I16 a_quotient = quotient_of(a & 0x7FFF, operands);
-  const I16 b_quotient = quotient_of(b & 0x7FFF, operands + WORDS);
-  I8 codes = narrow(round_off<4>(a_quotient), round_off<4>(b_quotient));
-  if constexpr (clamp) codes = smaller(codes, I8{} + CODE_OF_448);
+struct Bf16Cast {
+  I16 a, b, a_quotient, b_quotient;
+
+  Bf16Cast(const uint16_t* weights, const uint32_t* operands)
+      : a(load<I16>(weights)),
+        b(load<I16>(weights + STEP / 2)),
+        a_quotient(quotient_of(a & 0x7FFF, operands)),
+        b_quotient(quotient_of(b & 0x7FFF, operands + WORDS)) {}
+
+  I8 ties_up() const { return pack(sixteenth(a_quotient), sixteenth(b_quotient)); }
+  I8 with_signs(I8 codes) const { return in_order(codes | (pack(a, b) & -128)); }
+
   // Codes below 8 are subnormal: about one in 5,000, unless the block has a large outlier.
-  if (any_below(codes, 8)) codes = narrow(any_code<clamp>(a_quotient), any_code<clamp>(b_quotient));
-  return codes | (narrow(a, b) & -128);
-}
+  bool quick_is_wrong() const { return any_below(ties_up(), 8); }
+
+  I8 quick() const {
+    // A tie above an even code has the low bits 0'1000. A true comparison is -1.
+    const I8 codes = ties_up() + (pack(a_quotient & 31, b_quotient & 31) == 8);
+    return with_signs(clamp ? smaller(codes, I8{} + CODE_OF_448) : codes);
+  }
+
+  I8 exact() const {
+    return with_signs(pack(any_code<clamp>(a_quotient), any_code<clamp>(b_quotient)));
+  }
+};
 
 FP8_INLINE I16 by_origins(I16 magnitudes, const uint32_t* origins) {
   return magnitudes - load<I16>(origins);
@@ -89,22 +97,26 @@ FP8_INLINE I16 by_floats(I16 magnitudes, const uint32_t* operands) {
   else return (kept | any(cut)) - ORIGIN_OF_ONE;
 }
 
-// --- Any weights under any scale ---
+// --- fp16 and fp32 weights, in floats ---
 
 template <Dtype dtype, CodeRule rule>
-FP8_INLINE I8 cast(const BitsOf<dtype>* weights, const uint32_t* operands) {
-  if constexpr (dtype == BF16) {
-    return cast_bf16<by_floats<rule, false>, true>(weights, operands);
-  } else {
-    const auto quarter = [&](int i) {
-      Floats weight;
-      if constexpr (dtype == F16) weight = load_halves(weights + i);
-      else weight = load<Floats>(weights + i);
-      const Floats scaled = apply<rule>(weight, load<Floats>(operands + i));
-      return e4m3<U32>(rule == DIVIDE_TO_BF16 ? to_bf16<U32>(scaled) : scaled);
-    };
+struct FloatCast {
+  const BitsOf<dtype>* weights;
+  const uint32_t* operands;
+
+  U32 quarter(int first) const {
+    Floats weight;
+    if constexpr (dtype == F16) weight = load_halves(weights + first);
+    else weight = load<Floats>(weights + first);
+    const Floats scaled = apply<rule>(weight, load<Floats>(operands + first));
+    return e4m3<U32>(rule == DIVIDE_TO_BF16 ? to_bf16<U32>(scaled) : scaled);
+  }
+
+  bool quick_is_wrong() const { return false; }
+  I8 quick() const { return exact(); }
+  I8 exact() const {
     return low_bytes(quarter(0), quarter(WORDS), quarter(2 * WORDS), quarter(3 * WORDS));
   }
-}
+};
 
 }  // namespace

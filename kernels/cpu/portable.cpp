@@ -21,13 +21,17 @@ Floats load_halves(const uint16_t* from) { return widen<F16, Floats>(load_zero_e
 
 Floats fused(Floats, Floats, Floats) { __builtin_trap(); }
 
-I8 narrow(I16 a, I16 b) {
+I16 sixteenth(I16 x) { return (x + 8) >> 4; }
+
+I8 pack(I16 a, I16 b) {
   const auto clamp = [](I16 x) { return smaller(larger(x, I16{} - 128), I16{} + 127); };
   const I16 halves[] = {clamp(a), clamp(b)};
   SixteenHalfwords all;
   memcpy(&all, halves, sizeof all);
   return __builtin_convertvector(all, I8);
 }
+
+I8 in_order(I8 packed) { return packed; }
 
 bool any_below(I8 bytes, int8_t bound) {
   const auto halves = VectorOf<uint64_t>::type(bytes < bound);
@@ -46,7 +50,7 @@ I16 weave(U32 low, U32 high) { return I16((low & 0xFFFFu) | (high & 0xFFFF0000u)
 U32 even_words(U32 a, U32 b) { return U32{a[0], a[2], b[0], b[2]}; }
 U32 odd_words(U32 a, U32 b) { return U32{a[1], a[3], b[1], b[3]}; }
 
-void store_past_cache(uint8_t* aligned, I8 bytes) { store(aligned, bytes); }
+void store_past_cache(void* aligned, I8 bytes) { store(aligned, bytes); }
 
 }  // namespace
 

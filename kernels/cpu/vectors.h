@@ -23,13 +23,15 @@ inline I16 saturating_sub(I16 a, I16 b);  // as unsigned numbers, and stops at 0
 inline U32 load_zero_extended(const uint16_t* from);
 inline Floats load_halves(const uint16_t* from);
 inline Floats fused(Floats a, Floats b, Floats c);  // a * b + c, rounded once; only with HAS_FMA
-inline I8 narrow(I16 a, I16 b);                     // saturating
+inline I16 sixteenth(I16 x);                        // to nearest, ties up
+inline I8 pack(I16 a, I16 b);                       // saturating, in an order of the version's own
+inline I8 in_order(I8 packed);                      // a's, then b's
 inline bool any_below(I8 bytes, int8_t bound);
 inline I8 low_bytes(U32 a, U32 b, U32 c, U32 d);
 inline I16 weave(U32 low, U32 high);  // each word's low half from one, its high half from the other
 inline U32 even_words(U32 a, U32 b);  // a's, then b's
 inline U32 odd_words(U32 a, U32 b);
-inline void store_past_cache(uint8_t* aligned, I8 bytes);
+inline void store_past_cache(void* aligned, I8 bytes);
 
 constexpr int WORDS = VECTOR_BYTES / 4;
 constexpr int CACHE_LINE = 64;
