@@ -20,12 +20,11 @@ def main() -> None:
         from fp8convert.cli.app import app
 
         # typer would build every command's flags on each run.
+        commands = app.registered_commands
         asked = [
-            one
-            for one in app.registered_commands
-            if [getattr(one.callback, "__name__", "")] == sys.argv[1:2]
+            one for one in commands if one.callback and [one.callback.__name__] == sys.argv[1:2]
         ]
-        app.registered_commands = asked or app.registered_commands
+        app.registered_commands = asked or commands
         app(prog_name="fp8convert")
     except KeyboardInterrupt:  # before a command could report it
         sys.exit(128 + signal.SIGINT)

@@ -1,8 +1,10 @@
 """What the lower layers tell the user, and the phrases that they share."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+Advance = Callable[[int], object]  # is told each finished count of bytes
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import yaml
 
 from fp8convert import convert
 from fp8convert.cli.app import app
-from fp8convert.model.rules import check_rules
+from fp8convert.model.own_rules import check_rules
 from fp8convert.quant.recipes import RECIPES
 from tests.cli.process import run
 from tests.hub.loopback import serving

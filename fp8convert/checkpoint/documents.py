@@ -11,7 +11,7 @@ CARD = "README.md"
 MANIFEST = "fp8convert.json"
 
 MAX_DOCUMENT_BYTES = 256_000_000  # the index of a 1T model has some 15 MB
-MAX_DEPTH = 100
+_MAX_NESTING = 100
 
 Document = dict[str, Any]
 
@@ -27,12 +27,12 @@ def parse_document(data: bytes, label: str) -> Document:
     if not isinstance(document, dict):
         raise BrokenCheckpoint(f"{label} is not a JSON object. Mend it, or download it again.")
     level: list[Any] = [document]
-    for _ in range(MAX_DEPTH):
+    for _ in range(_MAX_NESTING):
         children = (one.values() if isinstance(one, dict) else one for one in level)
         level = [child for group in children for child in group if isinstance(child, dict | list)]
     if level:
         raise BrokenCheckpoint(
-            f"{label} is nested more than {MAX_DEPTH} deep. Check that it is the right file."
+            f"{label} is nested more than {_MAX_NESTING} deep. Check that it is the right file."
         )
     return document
 

@@ -12,15 +12,19 @@ from fp8convert.checkpoint.source import Source, read_source
 class JoinedFiles(Files):
     """The first source's files keep their names. Another's are /1/NAME, /2/NAME and so on."""
 
-    def __init__(self, first: Files) -> None:
-        self.origin = first.origin
-        self.sizes, self.members = dict(first.sizes), [first]
+    def __init__(self) -> None:
+        self.members: list[Files] = []
+        self.sizes = {}
 
-    def add(self, other: Files) -> Source:
-        prefix = f"/{len(self.members)}/"
-        self.members.append(other)
-        self.sizes |= {prefix + name: size for name, size in other.sizes.items()}
-        source = read_source(other)
+    def add(self, member: Files) -> Source:
+        """Its headers, with the names that its files have here."""
+        prefix = f"/{len(self.members)}/" if self.members else ""
+        self.members.append(member)
+        self.sizes |= {prefix + name: size for name, size in member.sizes.items()}
+        source = read_source(member)
+        if not prefix:
+            self.origin = member.origin
+            return source
         shards = {
             prefix + name: [tensor._replace(file=prefix + name) for tensor in tensors]
             for name, tensors in source.shards.items()

@@ -8,7 +8,7 @@ from threading import Event
 from fp8convert.checkpoint.documents import CONFIG
 from fp8convert.checkpoint.files import Files, Origin
 from fp8convert.checkpoint.reader import FileReader, Reader, Span, changed, stamp_of
-from fp8convert.checkpoint.side_files import MAX_DEPTH, is_clutter
+from fp8convert.checkpoint.side_files import MAX_FOLDERS_DEEP, is_clutter
 from fp8convert.errors import Fp8ConvertError, explained
 
 
@@ -16,7 +16,7 @@ class LocalFiles(Files):
     def __init__(self, path: Path) -> None:
         self.path = path
         if path.is_dir():
-            self._root, depth = path, MAX_DEPTH
+            self._root, depth = path, MAX_FOLDERS_DEEP
             self.origin = _snapshot_origin(path.resolve()) or Origin(path.resolve().name)
         elif path.is_file():
             self._root, depth = path.parent, 0

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from fp8convert.checkpoint.documents import CARD, CONFIG, INDEX, MANIFEST
 from fp8convert.messages import Note, some
 
-MAX_DEPTH = 3  # folders below the root
+MAX_FOLDERS_DEEP = 3  # below the root
 MAX_SIDE_FILE_BYTES = 256_000_000  # the largest tokenizers have some 50 MB
 
 _CLUTTER = re.compile(r"\..*|__pycache__|lost\+found|Thumbs\.db|runs|wandb|logs")
@@ -46,7 +46,7 @@ def choose_side_files(
     for name in sorted(sizes.keys() - ours):
         parts = name.split("/")
         # `..` counts as hidden, so no name in a repo's listing can lead out of the output.
-        if len(parts) > MAX_DEPTH + 1 or any(not part or is_clutter(part) for part in parts):
+        if len(parts) > MAX_FOLDERS_DEEP + 1 or any(not part or is_clutter(part) for part in parts):
             continue
         if parts[0] in other_models:
             left.add(f"{parts[0]}/")

@@ -15,10 +15,10 @@ def _run(command: str, arguments: dict[str, Any], *, progress: bool = True) -> N
     """A flag that was not given leaves the function its default."""
     as_json, quiet = arguments.pop("as_json"), arguments.pop("quiet")
     given = {name: value for name, value in arguments.items() if value is not None}
+    if progress:
+        given["progress"] = not quiet
     with output.failures_reported(as_json):
-        result = getattr(fp8convert, command)(
-            **given, **{"progress": not quiet} if progress else {}
-        )
+        result = getattr(fp8convert, command)(**given)
     passed = getattr(result, "ok", True)
     with output.printing():
         if as_json:
@@ -36,15 +36,13 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option(
+    "--version", callback=_print_version, is_eager=True, help="Print the version."
+)
+
+
 @app.callback()
-def main(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
-) -> None:
+def main(version: Annotated[bool, _VERSION] = False) -> None:
     """Convert a bf16 checkpoint to block-wise FP8 that serving engines load as it is."""
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -21,6 +20,14 @@ _MOST_SHOWN = 10
 def _facts(**facts: str) -> None:
     for name, text in facts.items():
         print(f"  {name:<8} {printable(text)}")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' if number > 1 else ''}"
+
+
+def _outcome(ok: bool, text: str) -> None:
+    print_line("Passed:" if ok else "Failed:", _GOOD if ok else _BAD, text)
 
 
 def _sizes(before: int, after: int) -> str:
@@ -53,13 +60,12 @@ def convert(result: fp8convert.ConvertResult) -> None:
         print_line("Not complete yet:", _MIDDLING, text)
         return
     _written("Converted", result)
-    threads = f"{result.threads} thread{'s' * (result.threads > 1)}"
     _facts(
         tensors=f"{result.tensors_quantized} quantized, {result.tensors_kept} kept",
         format=_encoding(result),
         size=_sizes(result.source_bytes, result.output_bytes),
         time=f"{result.seconds:.2f} s",
-        device=f"{result.device} ({result.device_detail}), {threads}",
+        device=f"{result.device} ({result.device_detail}), {_count(result.threads, 'thread')}",
     )
     if result.upload:
         upload(result.upload)
@@ -75,27 +81,19 @@ def dequantize(result: fp8convert.DequantizeResult) -> None:
 
 
 def plan(result: fp8convert.PlanResult) -> None:
-    family = (
-        f"{result.family or 'no model_type'}{'' if result.family_known else ', by general rules'}"
+    family = (result.family or "no model_type") + (
+        "" if result.family_known else ", by general rules"
     )
-    shards = f"{result.shards} shard{'s' * (result.shards > 1)}"
     print_line("Plan for", _GOOD, f"{result.source} ({family})")
     print()
-    print_table(
-        ("tensors", "count", "action", "before", "after", "why"),
-        (
-            (
-                g.name,
-                str(g.count),
-                g.action,
-                format_size(g.source_bytes),
-                format_size(g.output_bytes),
-                "GUESS: " * g.guess + g.reason,
-            )
-            for g in result.groups
-        ),
-    )
+    rows = []
+    for group in result.groups:
+        sizes = format_size(group.source_bytes), format_size(group.output_bytes)
+        why = f"GUESS: {group.reason}" if group.guess else group.reason
+        rows.append((group.name, str(group.count), group.action, *sizes, why))
+    print_table(("tensors", "count", "action", "before", "after", "why"), rows)
     print()
+    shards = _count(result.shards, "shard")
     _facts(
         tensors=f"{result.tensors_quantized} quantized, {result.tensors_kept} kept",
         format=_encoding(result),
@@ -109,24 +107,15 @@ def plan(result: fp8convert.PlanResult) -> None:
 
 
 def _engines(engines: Sequence[EngineSupport]) -> None:
-    def remark(one: EngineSupport) -> str:
+    rows = []
+    for one in engines:
         # The largest size is the one that --tp adds, or the least likely to work.
         blocked = [f"not {size}: {text}" for size, text in one.blocked.items()]
-        return "; ".join(filter(None, dict.fromkeys([one.reason, *blocked[:1], *blocked[-1:]])))
-
+        why = "; ".join(filter(None, dict.fromkeys([one.reason, *blocked[:1], *blocked[-1:]])))
+        sizes = ", ".join(map(str, one.tensor_parallel))
+        rows.append((one.engine, "yes" if one.loads else "no", sizes, why))
     print()
-    print_table(
-        ("engine", "loads", "tensor parallel", "why not"),
-        (
-            (
-                e.engine,
-                "yes" if e.loads else "no",
-                ", ".join(map(str, e.tensor_parallel)),
-                remark(e),
-            )
-            for e in engines
-        ),
-    )
+    print_table(("engine", "loads", "tensor parallel", "why not"), rows)
     print()
 
 
@@ -153,22 +142,17 @@ def diff(result: fp8convert.DiffResult) -> None:
 def verify(result: fp8convert.VerifyResult) -> None:
     against = f" against {result.source}" if result.source else ""
     errors = sum(finding.severity == "error" for finding in result.findings)
-    outcome = "is sound" if result.ok else f"has {errors:,} error{'s' * (errors > 1)}"
+    outcome = "is sound" if result.ok else f"has {_count(errors, 'error')}"
     text = f"{result.checkpoint} {outcome}; {result.tensors_checked:,} tensors checked{against}"
-    print_line("Passed:" if result.ok else "Failed:", _GOOD if result.ok else _BAD, text)
-    for (check, effect), count in Counter(
-        (one.check, one.effect) for one in result.findings
-    ).items():
+    _outcome(result.ok, text)
+    for check in dict.fromkeys(finding.check for finding in result.findings):
         alike = [finding for finding in result.findings if finding.check == check]
         print()
         for finding in alike[:_MOST_SHOWN]:
-            print_line(
-                f"{finding.severity}:",
-                _BAD if finding.severity == "error" else _MIDDLING,
-                finding.text,
-            )
-        _more(count)
-        _facts(effect=effect, fix=alike[0].fix)
+            style = _BAD if finding.severity == "error" else _MIDDLING
+            print_line(f"{finding.severity}:", style, finding.text)
+        _more(len(alike))
+        _facts(effect=alike[0].effect, fix=alike[0].fix)
     if result.engines:
         _engines(result.engines)
 
@@ -178,8 +162,7 @@ def eval(result: fp8convert.EvalResult) -> None:
         return "not finite" if value is None else format(value, form)
 
     what = "weights and activations" if result.activations else "weights"
-    text = f"{result.checkpoint} against {result.source}, with FP8 {what}"
-    print_line("Passed:" if result.ok else "Failed:", _GOOD if result.ok else _BAD, text)
+    _outcome(result.ok, f"{result.checkpoint} against {result.source}, with FP8 {what}")
     print(f"  KL          {figure(result.kl, '.5f')} nats")
     print(f"  top-1       {figure(result.top1, '.1%')} of {result.tokens:,} tokens agree")
     print(
@@ -194,27 +177,22 @@ def upload(result: fp8convert.UploadResult) -> None:
     verb = "Would upload to" if result.dry_run else "Uploaded to" if result.commit else "Unchanged:"
     if "/discussions/" in result.url:
         verb = "Opened a pull request on"
-    print_line(
-        verb,
-        _GOOD,
-        f"{result.repo} ({'new, ' * result.created}{'private' if result.private else 'public'})",
-    )
+    state = ("new, " if result.created else "") + ("private" if result.private else "public")
+    print_line(verb, _GOOD, f"{result.repo} ({state})")
     counts = (
         f"{len(result.uploaded)} new or changed ({format_size(result.uploaded_bytes)}), "
         f"{len(result.unchanged)} unchanged"
     )
-    _facts(
-        files=counts,
-        **{"deleted": ", ".join(result.deleted)} if result.deleted else {},
-        url=result.url,
-    )
+    _facts(files=counts)
+    if result.deleted:
+        _facts(deleted=", ".join(result.deleted))
+    _facts(url=result.url)
 
 
 def recipes(result: fp8convert.RecipesResult) -> None:
     def lower_end(floor: float | None, zero: float | None) -> str:
-        return ", ".join(
-            [f"a >= {floor or 0:.3g}"] * bool(floor) + [f"a = 0: s = {zero or 0:g}"] * bool(zero)
-        )
+        parts = floor and f"a >= {floor:.3g}", zero and f"a = 0: s = {zero:g}"
+        return ", ".join(part for part in parts if isinstance(part, str))
 
     print_table(
         ("recipe", "formula", "floor", "stores", "evidence", "the bytes of"),

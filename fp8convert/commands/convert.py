@@ -1,19 +1,20 @@
 """`convert`: read the headers, plan, run the plan, commit."""
 
 import os
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fp8convert.checkpoint.documents import Document
-from fp8convert.commands.execution import Execution, carry_out
-from fp8convert.commands.options import Options, PathLike, plan_for
-from fp8convert.commands.progress import Progress
 from fp8convert.commands.upload import UploadResult, open_repo
 from fp8convert.commands.upload import upload as upload_folder
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.messages import Note, some
+from fp8convert.messages import some
+from fp8convert.paths import PathLike
 from fp8convert.run.strips import DEAD_BELOW
+from fp8convert.steps.execution import Execution, carry_out
+from fp8convert.steps.options import Options
+from fp8convert.steps.preparation import facts_of, plan_for
+from fp8convert.steps.progress import Progress
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +117,7 @@ def convert(
         Fp8ConvertError: The job could not be done. No new model is left in `dst`, unless only the
             upload failed.
     """
-    options, start, report = Options.among(locals()), time.perf_counter(), Progress(progress)
+    options, report = Options.among(locals()), Progress(progress)
     how = Execution.parse(dst, device, threads, max_memory, overwrite, rank, world_size, ray)
     if public and not upload:
         raise Fp8ConvertError("--public needs --upload. Add it, with the repo.")
@@ -125,40 +126,27 @@ def convert(
     conversion, files = plan_for(src, options, download=download, calibrate=True)
     outcome = carry_out(conversion.plan, files, how, report)
 
-    choices, decisions = conversion.choices, conversion.decisions
     if outcome.dead:
-        floor = max(choices.recipe.arithmetic.floor, DEAD_BELOW)
+        floor = max(conversion.choices.recipe.arithmetic.floor, DEAD_BELOW)
         text = f"Nothing in these weights is above {floor:g}, so they may be dead or untrained"
-        report.add([Note(f"{text}: {some(outcome.dead)}.")])
+        report.note(f"{text}: {some(outcome.dead)}.")
     # Of several ranks, the one that committed publishes; in a finished folder, the first.
     publishes = outcome.committed if outcome.written else outcome.complete
-    uploaded = (
-        upload_folder(dst, upload, public=public, progress=progress)
-        if upload and publishes
-        else None
-    )
-    quantized = sum(decision.quantize for decision in decisions)
+    uploaded = None
+    if upload and publishes:
+        uploaded = upload_folder(dst, upload, public=public, progress=progress)
     return ConvertResult(
+        **facts_of(conversion, files),
         source=os.fspath(src),
-        revision=files.origin.revision,
         destination=os.fspath(dst),
         written=outcome.written,
-        recipe=choices.recipe.name,
-        block=(conversion.block.rows, conversion.block.cols),
-        tensors_quantized=quantized,
-        tensors_kept=len(decisions) - quantized,
-        source_bytes=sum(files.sizes[name] for name in conversion.source_files),
-        output_bytes=conversion.plan.output_bytes,
-        seconds=round(time.perf_counter() - start, 3),
-        device=outcome.device,
-        device_detail=outcome.device_detail,
-        device_reason=outcome.device_reason,
-        threads=outcome.threads,
+        seconds=report.seconds,
+        device=outcome.workers.name,
+        device_detail=outcome.workers.detail,
+        device_reason=outcome.workers.reason,
+        threads=outcome.workers.threads,
         notes=report.texts(warnings=False),
         warnings=report.texts(warnings=True),
-        scheme=conversion.block.scheme,
-        scale_dtype=str(choices.recipe.arithmetic.scale_dtype),
-        format=str(choices.format),
         complete=outcome.complete,
         resumed_bytes=outcome.resumed_bytes,
         upload=uploaded,

@@ -1,18 +1,17 @@
 """`dequantize`: an FP8 checkpoint back to bf16, through the same pipeline as `convert`."""
 
 import os
-import time
 from dataclasses import dataclass
 
 from fp8convert.checkpoint.documents import Document
 from fp8convert.checkpoint.joined import JoinedFiles
-from fp8convert.checkpoint.source import read_source
-from fp8convert.commands.execution import Execution, carry_out
-from fp8convert.commands.locate import locate
-from fp8convert.commands.options import PathLike, parse_shard_size, read_rules
-from fp8convert.commands.progress import Progress
 from fp8convert.formats.inventory import Inventory
+from fp8convert.paths import PathLike
 from fp8convert.planning.dequantization import plan_dequantization
+from fp8convert.steps.execution import Execution, carry_out
+from fp8convert.steps.locate import locate
+from fp8convert.steps.options import parse_shard_size, read_rules
+from fp8convert.steps.progress import Progress
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +43,11 @@ def dequantize(
     progress: bool = False,
 ) -> DequantizeResult:
     """Write the FP8 checkpoint `src` as bf16 into `dst`. The options are those of `convert`."""
-    start, report = time.perf_counter(), Progress(progress)
+    report = Progress(progress)
     how = Execution.parse(dst, device, threads, max_memory, overwrite)
     shard_size, own_rules = parse_shard_size(max_shard_size), read_rules(rules)
-    files = JoinedFiles(locate(src, download))
-    model = Inventory(read_source(files.members[0]), own_rules)
+    files = JoinedFiles()
+    model = Inventory(files.add(locate(src, download)), own_rules)
     plan = plan_dequantization(model, shard_size)
     outcome = carry_out(plan, files, how, report)
     return DequantizeResult(
@@ -59,8 +58,8 @@ def dequantize(
         tensors_dequantized=len(model.quantized),
         source_bytes=sum(files.sizes[name] for name in plan.source_files),
         output_bytes=plan.output_bytes,
-        seconds=round(time.perf_counter() - start, 3),
-        device=outcome.device,
+        seconds=report.seconds,
+        device=outcome.workers.name,
         notes=report.texts(warnings=False),
         warnings=report.texts(warnings=True),
     )

@@ -2,37 +2,29 @@
 
 import math
 import os
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fp8convert.checkpoint.documents import Document
 from fp8convert.checkpoint.joined import JoinedFiles
-from fp8convert.checkpoint.source import read_source
-from fp8convert.commands.locate import locate
-from fp8convert.commands.options import PathLike, as_patterns, read_rules
-from fp8convert.commands.progress import Progress
 from fp8convert.comparing.configs import config_differences, untrue_config
-from fp8convert.comparing.explanation import Side, explanation_of
+from fp8convert.comparing.explanation import Operand, explanation_of
 from fp8convert.comparing.pairs import Difference, Pair, pair_up, sampled
-from fp8convert.comparing.results import DiffResult, Explanation, fails_at, verdict_of
+from fp8convert.comparing.results import DiffResult, Explanation, fails_at, summary_of, verdict_of
 from fp8convert.comparing.search import search
 from fp8convert.comparing.strips import Comparison
 from fp8convert.comparing.tallies import LEVELS, TensorDiff
-from fp8convert.comparing.walk import size_of, sources_of, walk
+from fp8convert.comparing.walk import files_of, size_of, walk
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.inventory import Inventory
+from fp8convert.paths import PathLike
 from fp8convert.quant.blocks import TENSOR
-from fp8convert.quant.recipes import recipe_named
-from fp8convert.reports import write_reports
+from fp8convert.quant.naming import recipe_named
+from fp8convert.reports import check_writable, write_reports
 from fp8convert.run.budget import Limits, parse_limits
-
-_SUMMARIES = {
-    "bytes": "have the same bytes",
-    "values": "have the same values, in other bytes",
-    "close": "are close",
-    "different": "are different",
-}
+from fp8convert.steps.locate import locate
+from fp8convert.steps.options import as_patterns, read_rules
+from fp8convert.steps.progress import Progress
 
 
 def diff(
@@ -68,7 +60,7 @@ def diff(
 
     The other options are those of `convert`.
     """
-    start, report = time.perf_counter(), Progress(progress)
+    report = Progress(progress)
     limits, own_rules = parse_limits(threads, max_memory), read_rules(rules)
     if level not in (*LEVELS[:-1], "structure"):
         raise Fp8ConvertError(
@@ -79,14 +71,16 @@ def diff(
     if recipe:
         recipe_named(recipe)
     reports = {"junit": junit, "markdown": markdown, "html": html}
-    write_reports(None, reports)
+    check_writable(reports)
 
-    files = JoinedFiles(locate(a, download))
-    first = Side("a", os.fspath(a), Inventory(read_source(files.members[0]), own_rules))
-    second = Side("b", os.fspath(b), Inventory(files.add(locate(b, download)), own_rules))
-    base = source and Side(
-        "source", os.fspath(source), Inventory(files.add(locate(source, download)), own_rules)
-    )
+    files = JoinedFiles()
+
+    def operand(key: str, place: PathLike) -> Operand:
+        model = Inventory(files.add(locate(place, download)), own_rules)
+        return Operand(key, os.fspath(place), model)
+
+    first, second = operand("a", a), operand("b", b)
+    base = operand("source", source) if source else None
     fp8 = [side for side in (first, second) if side.model.quantized]
     if base and (len(fp8) < 2 or base.model.quantized):
         raise Fp8ConvertError(
@@ -104,9 +98,7 @@ def diff(
         bf16 = second if fp8[0] is first else first
         tensors, size, explanation = run.explain(bf16, fp8[0])
         explanations = [explanation]
-        structure += untrue_config(
-            fp8[0].model, fp8[0].key.upper(), bf16.model, explanation.recipes
-        )
+        structure += untrue_config(fp8[0], bf16.model, explanation.recipes)
     else:
         tensors, size = run.compare(Comparison(first.model, second.model), run.choose(pairs))
         explanations = [run.explain(base, side)[2] for side in fp8] if base else []
@@ -116,17 +108,19 @@ def diff(
 
     found: list[Difference | TensorDiff] = [*structure, *tensors]
     verdict = max(map(verdict_of, found), key=LEVELS.index) if tensors else "different"
+    scope = ", in the tensors that --only selects" if run.only else ""
+    scope += f", by a sample of {len(tensors):,} of {len(pairs):,} tensors" if sample else ""
     result = DiffResult(
         ok=bool(tensors) and not any(fails_at(level, item) for item in found),
         level=level,
         verdict=verdict,
-        summary=run.summary(verdict, tensors, structure, len(pairs), explained=len(fp8) == 1),
+        summary=summary_of(verdict, tensors, structure, scope, explained=len(fp8) == 1),
         a=first.label,
         b=second.label,
         sampled=bool(sample),
         tensors_compared=len(tensors),
         bytes_compared=size,
-        seconds=round(time.perf_counter() - start, 3),
+        seconds=report.seconds,
         structure=tuple(structure),
         explanations=tuple(explanations),
         tensors=tuple(sorted(tensors, key=_badness)),
@@ -151,12 +145,12 @@ class _Run:
     def compare(
         self, comparison: Comparison, pairs: Sequence[Pair]
     ) -> tuple[list[TensorDiff], int]:
-        self.files.prepare(sources_of(pairs), progress=self.report.on_terminal)
+        self.files.prepare(files_of(pairs), progress=self.report.on_terminal)
         with self.report.counting("comparing", size := size_of(pairs)) as advance:
             tallies = walk(comparison, pairs, self.files, self.limits, advance)
         return [tally.summary(pair) for pair, tally in zip(pairs, tallies, strict=True)], size
 
-    def explain(self, base: Side, fp8: Side) -> tuple[list[TensorDiff], int, Explanation]:
+    def explain(self, base: Operand, fp8: Operand) -> tuple[list[TensorDiff], int, Explanation]:
         pairs = pair_up(base.model, fp8.model, self.only)[0]
         pairs = self.choose(pairs, whole=fp8.model.block == TENSOR)
         found = search(self.files, pairs, fp8.model, self.recipe)
@@ -169,33 +163,6 @@ class _Run:
             ]
         partial = bool(self.sample or self.only)
         return tensors, size, explanation_of(found, pairs, base, fp8, self.recipe, partial)
-
-    def summary(
-        self,
-        verdict: str,
-        tensors: Sequence[TensorDiff],
-        structure: Sequence[Difference],
-        common: int,
-        explained: bool,
-    ) -> str:
-        if not tensors:
-            return "A and B have no tensor in common."
-        exact = (
-            explained
-            and all(tensor.verdict == "bytes" for tensor in tensors)
-            and verdict != "different"
-        )
-        text = "A and B " + (
-            "are a model and its exact conversion" if exact else _SUMMARIES[verdict]
-        )
-        text += ", in the tensors that --only selects" * bool(self.only)
-        text += f", by a sample of {len(tensors):,} of {common:,} tensors" * bool(self.sample)
-        if structure and (exact or verdict == "bytes"):
-            return (
-                f"{text}, but differ in "
-                f"{'the recipe' if structure[0].kind == 'recipe' else 'structure or config'}."
-            )
-        return f"{text}."
 
 
 def _badness(tensor: TensorDiff) -> tuple[int, float, str]:

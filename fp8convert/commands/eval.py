@@ -2,21 +2,19 @@
 
 import math
 import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from fp8convert.checkpoint.documents import Document
 from fp8convert.checkpoint.joined import JoinedFiles
-from fp8convert.checkpoint.source import read_source
-from fp8convert.commands.locate import locate
-from fp8convert.commands.options import PathLike, read_rules
-from fp8convert.commands.progress import Progress
-from fp8convert.commands.user_files import read_text
 from fp8convert.comparing.pairs import pair_up
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.inventory import Inventory
-from fp8convert.messages import Note
+from fp8convert.paths import PathLike
+from fp8convert.steps.locate import locate
+from fp8convert.steps.options import read_rules
+from fp8convert.steps.progress import Progress
+from fp8convert.steps.user_files import read_text
 
 _BUILT_IN_TEXT = Path(__file__).parents[1] / "inference" / "sample.txt"
 
@@ -65,14 +63,14 @@ def eval(
 
     The other options are those of `convert`.
     """
-    start, report, own_rules = time.perf_counter(), Progress(progress), read_rules(rules)
+    report, own_rules = Progress(progress), read_rules(rules)
     if max_tokens < 2 or not 0 <= (min_top1 or 0) <= 1:
         raise Fp8ConvertError(
             "Give --max-tokens of 2 or more, and --min-top1 as a share from 0 to 1."
         )
     words = read_text(text or _BUILT_IN_TEXT)
-    files = JoinedFiles(locate(source, download))
-    base = Inventory(read_source(files.members[0]), own_rules)
+    files = JoinedFiles()
+    base = Inventory(files.add(locate(source, download)), own_rules)
     fp8 = Inventory(files.add(locate(checkpoint, download)), own_rules)
     if not fp8.quantized:
         raise Fp8ConvertError(
@@ -80,10 +78,8 @@ def eval(
             "--source."
         )
     fp8.refuse_faults()
-    for difference in (one for one in pair_up(base, fp8)[1] if one.kind == "shape"):
-        raise Fp8ConvertError(
-            f"With the source as A: {difference.text} Give the source of this model."
-        )
+    if shapes := [one.text for one in pair_up(base, fp8)[1] if one.kind == "shape"]:
+        raise Fp8ConvertError(f"With the source as A: {shapes[0]} Give the source of this model.")
 
     from fp8convert.inference import loading, scoring
 
@@ -91,10 +87,10 @@ def eval(
     predictions = 4 * vocabulary * (min(max_tokens, len(words)) + 4 * loading.WINDOW)
     dtype = loading.choose_dtype(base, beside=predictions)
     windows, more = loading.windows_of(words, files.members[0], max_tokens)
-    report.add(
-        [Note(f"Only the text's first {max_tokens:,} tokens are used; --max-tokens sets that.")]
-        * more
-    )
+    if more:
+        report.note(
+            f"Only the text's first {max_tokens:,} tokens are used; --max-tokens sets that."
+        )
     files.prepare([*base.source.shards, *fp8.source.shards], progress=report.on_terminal)
 
     report.say("running the source")
@@ -106,23 +102,16 @@ def eval(
     tokens, *figures = scoring.score(model, windows, theirs)
 
     kl, top1, source_perplexity, perplexity = figures
-    ratio = perplexity / source_perplexity
-    checks = (
-        (
-            all(map(math.isfinite, figures)),
-            "A figure is not a finite number, so one of the models is broken.",
-        ),
-        (max_kl is None or kl <= max_kl, f"The KL divergence, {kl:.4g}, is above {max_kl}."),
-        (
-            min_top1 is None or top1 >= min_top1,
-            f"The top-1 agreement, {top1:.4g}, is below {min_top1}.",
-        ),
-        (
-            max_perplexity_ratio is None or ratio <= max_perplexity_ratio,
-            f"The perplexity is {ratio:.4g} times the source's, above {max_perplexity_ratio}.",
-        ),
-    )
-    failures = tuple(text for passed, text in checks if not passed)
+    ratio, most, failures = perplexity / source_perplexity, max_perplexity_ratio, []
+    # With `not`, a NaN fails too.
+    if not all(map(math.isfinite, figures)):
+        failures.append("A figure is not a finite number, so one of the models is broken.")
+    if max_kl is not None and not kl <= max_kl:
+        failures.append(f"The KL divergence, {kl:.4g}, is above {max_kl}.")
+    if min_top1 is not None and not top1 >= min_top1:
+        failures.append(f"The top-1 agreement, {top1:.4g}, is below {min_top1}.")
+    if most is not None and not ratio <= most:
+        failures.append(f"The perplexity is {ratio:.4g} times the source's, above {most}.")
     return EvalResult(
         ok=not failures,
         checkpoint=os.fspath(checkpoint),
@@ -134,8 +123,8 @@ def eval(
         top1=_finite(top1),
         source_perplexity=_finite(source_perplexity),
         perplexity=_finite(perplexity),
-        failures=failures,
-        seconds=round(time.perf_counter() - start, 3),
+        failures=tuple(failures),
+        seconds=report.seconds,
         notes=report.texts(warnings=False),
     )
 

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from fp8convert.checkpoint.documents import Document
-from fp8convert.commands.options import Options, PathLike, parse_sizes, plan_for
-from fp8convert.engines.engines import ENGINES
 from fp8convert.engines.support import EngineSupport
 from fp8convert.model.names import template_of
+from fp8convert.paths import PathLike
 from fp8convert.planning.conversion import Conversion
+from fp8convert.steps.options import Options, parse_sizes
+from fp8convert.steps.preparation import facts_of, plan_for
 
 
 @dataclass(slots=True)  # not frozen: that takes thrice as long to make, and there may be a million
@@ -89,27 +90,15 @@ def plan(
     """
     options, sizes = Options.among(locals()), parse_sizes(tp)
     conversion, files = plan_for(src, options)
-    choices, notes = conversion.choices, conversion.plan.notes
-    tensors = tuple(_tensors(conversion))
-    quantized = sum(decision.quantize for decision in conversion.decisions)
-    engines = [choices.engine] if choices.engine else ENGINES.values()
+    tensors, notes = tuple(_tensors(conversion)), conversion.plan.notes
     return PlanResult(
+        **facts_of(conversion, files),
         source=os.fspath(src),
-        revision=files.origin.revision,
         family=conversion.rules.architecture.model_type,
         family_known=conversion.rules.known,
-        recipe=choices.recipe.name,
-        scheme=conversion.block.scheme,
-        block=(conversion.block.rows, conversion.block.cols),
-        scale_dtype=str(choices.recipe.arithmetic.scale_dtype),
-        format=str(choices.format),
-        tensors_quantized=quantized,
-        tensors_kept=len(conversion.decisions) - quantized,
-        source_bytes=sum(files.sizes[name] for name in conversion.source_files),
-        output_bytes=conversion.plan.output_bytes,
         shards=sum(file.name.endswith(".safetensors") for file in conversion.plan.files),
         groups=_groups(tensors),
-        engines=tuple(conversion.judge.support(one, sizes) for one in engines),
+        engines=tuple(conversion.judge.supports(conversion.choices.engine, sizes)),
         notes=tuple(note.text for note in notes if not note.warning),
         warnings=tuple(note.text for note in notes if note.warning),
         tensors=tensors,
@@ -125,13 +114,11 @@ def _tensors(conversion: Conversion) -> Iterator[PlannedTensor]:
         tensor, action = decision.tensor, "quantize" if decision.quantize else "keep"
         yield PlannedTensor(*tensor[:3], action, decision.why, decision.guess, tensor.size, size)
     for tensor in conversion.dropped:
-        yield PlannedTensor(
-            *tensor[:3], "drop", "a scale of another KV cache", False, tensor.size, 0
-        )
+        why = "a scale of another KV cache"
+        yield PlannedTensor(*tensor[:3], "drop", why, False, tensor.size, 0)
     for tensor in conversion.restored:
-        yield PlannedTensor(
-            *tensor[:3], "restore", "copied from the reference", False, 0, tensor.size
-        )
+        why = "copied from the reference"
+        yield PlannedTensor(*tensor[:3], "restore", why, False, 0, tensor.size)
 
 
 def _groups(tensors: Iterable[PlannedTensor]) -> tuple[PlannedGroup, ...]:

@@ -8,19 +8,22 @@ import torch
 from fp8convert.checkpoint.documents import Document
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.matrix import Matrix
-from fp8convert.commands.options import Options, PathLike
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.model.cleaning import clean_name
 from fp8convert.model.fusions import precision_group, siblings
 from fp8convert.model.names import experts_module
+from fp8convert.model.patterns import check_patterns
 from fp8convert.model.rules import Experts, Rules
+from fp8convert.paths import PathLike
 from fp8convert.planning.jobs import Recode
-from fp8convert.planning.selection import Selector, check_patterns, refuse_quantized
+from fp8convert.planning.review import refuse_quantized
+from fp8convert.planning.selection import Selector
 from fp8convert.planning.shards import Unit
 from fp8convert.planning.target import choose_format
 from fp8convert.planning.units import Units
 from fp8convert.quant.blocks import PORTABLE
 from fp8convert.quant.reference import SAFETENSORS_DTYPES, TORCH_DTYPES
+from fp8convert.steps.options import Options
 from fp8convert.tensors.api import quantize as quantize_all
 
 _NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
@@ -53,26 +56,20 @@ def quantize_named(
     """
     choices = Options.among(locals()).choices()
     family = Rules(config.to_dict() if hasattr(config, "to_dict") else config or {}, choices.rules)
-    selector, size = Selector(family, choices), choices.block or PORTABLE
-    units = Units(
-        choose_format(choices, routed=family.experts is not None)[0], size, selector.layout
-    )
+    selector = Selector(family, choices)
+    choices, _ = choose_format(choices, routed=family.experts is not None)
+    units = Units(choices, choices.block or PORTABLE, selector.layout)
     names, precisions = [], dict[str, bool]()
     for name, values in tensors.items() if isinstance(tensors, Mapping) else tensors:
-        tensor = Tensor(
-            clean_name(name, family), _NAMES.get(values.dtype, "C64"), tuple(values.shape)
-        )
+        dtype = _NAMES.get(values.dtype, "C64")  # any other is kept, as complex numbers are
+        tensor = Tensor(clean_name(name, family), dtype, tuple(values.shape))
         refuse_quantized(tensor, "The stream")
         names.append(tensor.name)
         decision = selector.decide([tensor, *_fused_with(tensor, family)])[0]
-        if (
-            len(tensor.shape) > 1
-            and precisions.setdefault(precision_group(tensor.name), decision.quantize)
-            != decision.quantize
-        ):
+        group, wanted = precision_group(tensor.name), decision.quantize
+        if len(tensor.shape) > 1 and precisions.setdefault(group, wanted) != wanted:
             raise Fp8ConvertError(
-                f"A pattern splits {precision_group(tensor.name)}, which needs one precision. Name "
-                "all of it."
+                f"A pattern splits {group}, which needs one precision. Name all of it."
             )
         made = list(units.of(decision))
         if decision.quantize:
@@ -98,23 +95,15 @@ def _quantized(
     source: torch.Tensor, units: list[Unit], recipe: str
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Carries out the units' jobs, whose offsets are from the start of each tensor."""
-    jobs = [
-        [job for job in unit.fill(*unit.outputs) if isinstance(job, Recode)]
-        if callable(unit.fill)
-        else []
-        for unit in units
-    ]
+    jobs = [_recodes(unit) for unit in units]
     flat = [job for own in jobs for job in own]
     if not flat:
         return
     kernel = flat[0].kernel
     source = source.to(TORCH_DTYPES[kernel.dtype])
     stored = str(kernel.arithmetic.scale_dtype)
-    results = iter(
-        quantize_all(
-            [_view(source, job.weights) for job in flat], recipe, kernel.block, scale_dtype=stored
-        )
-    )
+    matrices = [_view(source, job.weights) for job in flat]
+    results = iter(quantize_all(matrices, recipe, kernel.block, scale_dtype=stored))
     for unit, own in zip(units, jobs, strict=True):
         pairs = [next(results) for _ in own]
         for side, output in enumerate(unit.outputs):
@@ -126,6 +115,11 @@ def _quantized(
             for job, pair in zip(own, pairs, strict=True):
                 _view(whole, (job.codes, job.scales)[side]).copy_(pair[side].view(dtype))
             yield output.name, whole
+
+
+def _recodes(unit: Unit) -> list[Recode]:
+    jobs = unit.fill(*unit.outputs) if callable(unit.fill) else ()
+    return [job for job in jobs if isinstance(job, Recode)]
 
 
 def _view(tensor: torch.Tensor, matrix: Matrix) -> torch.Tensor:

@@ -1,24 +1,22 @@
 """`upload`: a verified FP8 checkpoint into a Hub repo, in one commit."""
 
-import os
-import time
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fp8convert.checkpoint.documents import CARD, CONFIG, INDEX, MANIFEST
 from fp8convert.checkpoint.local import LocalFiles
 from fp8convert.checkpoint.side_files import is_weights
 from fp8convert.checkpoint.source import read_source
-from fp8convert.commands.options import PathLike
-from fp8convert.commands.progress import Progress
 from fp8convert.errors import Fp8ConvertError, explained
 from fp8convert.formats.config import quantization_config, read_declared
-from fp8convert.messages import Note, some
+from fp8convert.messages import some
+from fp8convert.paths import PathLike, expand
+from fp8convert.steps.progress import Progress
 
 if TYPE_CHECKING:  # the Hub's client is slow to import, and `convert` imports this module
-    from fp8convert.hub.publishing import Head, Repo
+    from fp8convert.hub.heads import Head
+    from fp8convert.hub.publishing import Repo
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,44 +76,24 @@ def upload(
         dry_run: Say what would be sent and deleted, and change nothing.
         progress: Show notes and progress on stderr.
     """
-    from fp8convert.commands.verify import verify
-    from fp8convert.hub.publishing import LocalFile, differing
+    from fp8convert.hub.heads import LocalFile, differing
 
-    start, report = time.perf_counter(), Progress(progress)
-    path = Path(os.path.expanduser(folder))  # noqa: PTH111 (Path's raises for an unknown user)
+    report, path = Progress(progress), expand(folder)
     if not path.is_dir():
         raise Fp8ConvertError(f"{folder} is not a folder. Give the output of `fp8convert convert`.")
     target, head = open_repo(repo, revision, create_pr, replace)
-    local = LocalFiles(path)
-    for finding in verify(path, progress=progress).findings:
-        if finding.severity == "error":
-            raise Fp8ConvertError(
-                f"{folder} is not uploaded. {finding.text} {finding.fix} `fp8convert verify` says "
-                "more."
-            )
-        report.add([Note(finding.text, warning=True)])
-    source, created = read_source(local), not target.exists
-    report.add(source.notes)
+    local, created = LocalFiles(path), not target.exists
+    names = _verified_files(folder, local, report)
     if public and not created and target.private:
-        report.add(
-            [
-                Note(
-                    f"{target.name} exists and stays private; change that in its settings.",
-                    warning=True,
-                )
-            ]
-        )
+        report.warn(f"{target.name} exists and stays private; change that in its settings.")
 
-    names = sorted(
-        {*source.shards, *source.side_files, *{CARD, CONFIG, INDEX, MANIFEST} & local.sizes.keys()}
-    )
     with explained(f"read {folder}"):
         files = {name: LocalFile(name, path / name) for name in names}
         changed = {name: files[name] for name in differing(files, head)}
     stale, size = sorted(head.shards - files.keys()), sum(file.size for file in changed.values())
     if others := sorted(filter(is_weights, head.files.keys() - files.keys() - head.shards)):
         text = f"{target.name} also holds other weights, which stay: {some(others)}."
-        report.add([Note(f"{text} Delete them there if they are not this model's.", warning=True)])
+        report.warn(f"{text} Delete them there if they are not this model's.")
     commit, url = None, target.url
     if not dry_run:
         target.create(public)
@@ -138,7 +116,24 @@ def upload(
         unchanged=tuple(name for name in names if name not in changed),
         deleted=tuple(stale),
         uploaded_bytes=size,
-        seconds=round(time.perf_counter() - start, 3),
+        seconds=report.seconds,
         notes=report.texts(warnings=False),
         warnings=report.texts(warnings=True),
     )
+
+
+def _verified_files(folder: PathLike, local: LocalFiles, report: Progress) -> list[str]:
+    """The names of the model's files, if it is sound."""
+    from fp8convert.commands.verify import verify
+
+    for finding in verify(expand(folder), progress=report.shown).findings:
+        if finding.severity == "error":
+            raise Fp8ConvertError(
+                f"{folder} is not uploaded. {finding.text} {finding.fix} `fp8convert verify` says "
+                "more."
+            )
+        report.warn(finding.text)
+    source = read_source(local)
+    report.add(source.notes)
+    documents = {CARD, CONFIG, INDEX, MANIFEST} & local.sizes.keys()
+    return sorted({*source.shards, *source.side_files, *documents})

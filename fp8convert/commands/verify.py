@@ -1,26 +1,25 @@
 """`verify`: whether an FP8 checkpoint is sound, whoever made it."""
 
 import os
-import time
 from dataclasses import dataclass
 
 from fp8convert.checkpoint.documents import Document
 from fp8convert.checkpoint.joined import JoinedFiles
-from fp8convert.checkpoint.source import read_source
-from fp8convert.commands.locate import locate
-from fp8convert.commands.options import PathLike, parse_sizes, read_rules
-from fp8convert.commands.progress import Progress
-from fp8convert.comparing import findings
+from fp8convert.comparing import checks
 from fp8convert.comparing.findings import Finding, finding
 from fp8convert.comparing.pairs import Pair, pair_up, weights_of
 from fp8convert.comparing.strips import Comparison
-from fp8convert.comparing.walk import size_of, sources_of, walk
-from fp8convert.engines.engines import ENGINES, engine_named
+from fp8convert.comparing.walk import files_of, size_of, walk
+from fp8convert.engines.engines import engine_named
 from fp8convert.engines.support import EngineSupport, Judge
 from fp8convert.errors import BrokenCheckpoint, Fp8ConvertError
 from fp8convert.formats.inventory import Inventory
+from fp8convert.paths import PathLike
 from fp8convert.run.budget import parse_limits
-from fp8convert.run.destination import is_unfinished
+from fp8convert.run.inspection import is_unfinished
+from fp8convert.steps.locate import locate
+from fp8convert.steps.options import parse_sizes, read_rules
+from fp8convert.steps.progress import Progress
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,17 +55,9 @@ def verify(
 
     The other options are those of `convert`.
     """
-    start, limits, report = (
-        time.perf_counter(),
-        parse_limits(threads, max_memory),
-        Progress(progress),
-    )
-    named, sizes, own_rules = (
-        engine_named(engine) if engine else None,
-        parse_sizes(tp),
-        read_rules(rules),
-    )
-    files = JoinedFiles(locate(checkpoint, download))
+    report, limits, sizes = Progress(progress), parse_limits(threads, max_memory), parse_sizes(tp)
+    named, own_rules = engine_named(engine) if engine else None, read_rules(rules)
+    checked, files = locate(checkpoint, download), JoinedFiles()
     base = Inventory(files.add(locate(source, download)), own_rules) if source else None
     if base and base.quantized:
         raise Fp8ConvertError(
@@ -77,39 +68,34 @@ def verify(
     pairs: list[Pair] = []
     engines: list[EngineSupport] = []
     try:
-        if is_unfinished(files.members[0].path):
+        if is_unfinished(checked.path):
             raise BrokenCheckpoint(f"{checkpoint} is an unfinished conversion.")
-        model = Inventory(read_source(files.members[0]), own_rules)
-        found += findings.of_manifest(files.members[0])
+        model = Inventory(files.add(checked), own_rules)
+        found += checks.of_manifest(checked)
     except BrokenCheckpoint as error:
         found.append(finding("files", str(error)))
     else:
-        found += findings.of_headers(model)
+        found += checks.of_headers(model)
         if model.declared and model.quantized:
             judge = Judge(model, model.declared)
-            found += findings.of_engines(judge, named, tp)
-            engines = [
-                judge.support(one, sizes) for one in ([named] if named else ENGINES.values())
-            ]
+            found += checks.of_engines(judge, named, tp)
+            engines = judge.supports(named, sizes)
         if base:
             pairs, differences = pair_up(base, model)
-            found += findings.of_structure(differences, model)
+            found += checks.of_structure(differences, model)
         paired = {pair.b.name for pair in pairs}
-        pairs += [
-            Pair(None, weight)
-            for name, weight in weights_of(model, base).items()
-            if name not in paired
-        ]
-        files.prepare(sources_of(pairs), progress=report.on_terminal)
+        alone = (weight for name, weight in weights_of(model, base).items() if name not in paired)
+        pairs += [Pair(None, weight) for weight in alone]
+        files.prepare(files_of(pairs), progress=report.on_terminal)
         with report.counting("checking", size_of(pairs)) as advance:
             tallies = walk(Comparison(base, model, scan=True), pairs, files, limits, advance)
-        found += findings.of_values(pairs, tallies)
+        found += checks.of_values(pairs, tallies)
     return VerifyResult(
         ok=all(one.severity != "error" for one in found),
         checkpoint=os.fspath(checkpoint),
         source=os.fspath(source) if source else None,
         tensors_checked=len(pairs),
-        seconds=round(time.perf_counter() - start, 3),
+        seconds=report.seconds,
         findings=tuple(sorted(found, key=lambda one: one.severity != "error")),
         engines=tuple(engines),
     )

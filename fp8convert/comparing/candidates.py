@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fp8convert.quant.arithmetic import Arithmetic, CodeRule, Rounding, ScaleDtype, ScaleRule
 from fp8convert.quant.backend import Backend, Bits, Bytes, Dtype, Kernel
-from fp8convert.quant.blocks import CHANNEL, TENSOR, Block
+from fp8convert.quant.blocks import Block
 from fp8convert.quant.cpu import same_bytes
-from fp8convert.quant.recipes import RECIPES, Recipe, recipe_named, recipe_of
+from fp8convert.quant.naming import recipe_named, recipe_of
+from fp8convert.quant.recipes import RECIPES, Recipe
 
 _FLOORS = ({"floor": floor} for floor in (1e-4, 1e-6, 1e-8, 1e-10, 1e-12))
 _LOWER_ENDS: tuple[dict[str, Any], ...] = (*_FLOORS, {"zero_scale": 1.0}, {"zero_scale": 2.0**-7})
@@ -36,11 +37,21 @@ def all_recipes(dtype: ScaleDtype, block: Block) -> Iterator[Recipe]:
             yield replace(recipe, arithmetic=replace(recipe.arithmetic, scale_dtype=dtype))
 
 
+class Sample(NamedTuple):
+    """Some weights, and what the FP8 checkpoint has for them."""
+
+    dtype: Dtype
+    weights: Bits
+    amax: float | None  # of their block, if that is larger
+    codes: Bytes
+    scales: Bits
+
+
 class Candidates:
     """Any number of threads may test tiles at once."""
 
     def __init__(self, recipes: Sequence[Recipe], block: Block) -> None:
-        self.recipes, self._block = recipes, CHANNEL if block == TENSOR else block
+        self.recipes, self._block = recipes, block
         self.best = recipes[0]
         self.ruled_out: set[str] = set()
         # Recipes with the same rules differ only in blocks that are all but zero.
@@ -61,42 +72,22 @@ class Candidates:
             members = [recipe for recipe in alike if recipe.name not in self.ruled_out]
             yield from ([members] if plain and members else ([recipe] for recipe in members))
 
-    def apply(
-        self,
-        recipe: Recipe,
-        backend: Backend,
-        dtype: Dtype,
-        weights: Bits,
-        amax: float | None,
-        codes: Bytes,
-    ) -> Bits:
+    def apply(self, recipe: Recipe, backend: Backend, sample: Sample, codes: Bytes) -> Bits:
         """Fills `codes`, and returns the scales."""
-        kernel = Kernel(dtype, self._block, recipe.arithmetic)
-        scales = np.empty(self._block.grid(*weights.shape), kernel.scale_bits)
-        backend.run(kernel, weights, codes, scales, amax)
-        return scales
+        kernel = Kernel(sample.dtype, self._block, recipe.arithmetic).runnable
+        scales = np.empty(kernel.block.grid(*codes.shape), kernel.scale_bits)
+        backend.run(kernel, sample.weights, codes, scales, sample.amax)
+        return scales[: len(sample.scales)]
 
-    def test(
-        self,
-        backend: Backend,
-        dtype: Dtype,
-        weights: Bits,
-        amax: float | None,
-        theirs: tuple[Bytes, Bits],
-        codes: Bytes,
-    ) -> Bits | None:
-        """Rules out what does not give their tile. Unless the best recipe gives it, this returns
+    def test(self, backend: Backend, sample: Sample, codes: Bytes) -> Bits | None:
+        """Rules out what does not give the sample. Unless the best recipe gives it, this returns
         that recipe's scales, and leaves its codes in `codes`.
         """
         best_fits = False
-        for members in self.classes(theirs[1]):
-            scales = self.apply(members[0], backend, dtype, weights, amax, codes)[: len(theirs[1])]
-            if same_bytes(codes, theirs[0]) and same_bytes(scales, theirs[1]):
+        for members in self.classes(sample.scales):
+            scales = self.apply(members[0], backend, sample, codes)
+            if same_bytes(codes, sample.codes) and same_bytes(scales, sample.scales):
                 best_fits |= any(recipe is self.best for recipe in members)
             else:
                 self.ruled_out.update(recipe.name for recipe in members)
-        return (
-            None
-            if best_fits
-            else self.apply(self.best, backend, dtype, weights, amax, codes)[: len(theirs[1])]
-        )
+        return None if best_fits else self.apply(self.best, backend, sample, codes)

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from fp8convert.comparing.explanation import Operand
 from fp8convert.comparing.pairs import Difference
 from fp8convert.engines.engines import ENGINES
 from fp8convert.engines.support import Cause, Judge
 from fp8convert.formats.declared import FP8
 from fp8convert.formats.inventory import Inventory
 from fp8convert.planning.like import experts_layout_of
-from fp8convert.quant.recipes import recipe_named
+from fp8convert.quant.naming import recipe_named
 
 _KINDS = {"format": "layout", "layout of experts": "layout", "quantization_config": "unreadable"}
 
@@ -63,18 +64,15 @@ def _misread(model: Inventory) -> dict[str | None, str]:
     }
 
 
-def untrue_config(
-    model: Inventory, side: str, source: Inventory, recipes: Sequence[str]
-) -> Iterator[Difference]:
+def untrue_config(fp8: Operand, source: Inventory, recipes: Sequence[str]) -> Iterator[Difference]:
     """What the config of an FP8 model gets wrong. `recipes` give its scales from its source."""
+    model, side = fp8.model, fp8.key.upper()
     if source.rules.architecture.model_type and not model.quantization:
         yield Difference(kind="unreadable", tensor=None, text=f"{side} has no quantization_config.")
     for name, text in _misread(model).items():
         yield Difference(kind="skip_list", tensor=name, text=f"In {side}, {text}.")
     labelled = model.declared and model.declared.powers_of_two
     if labelled and recipes and not recipe_named(recipes[0]).arithmetic.has_powers_of_two:
-        text = (
-            f"The config says ue8m0, but the scales are those of {recipes[0]}, and no powers of "
-            "two."
-        )
+        text = f"The config says ue8m0, but the scales are those of {recipes[0]}, "
+        text += "and no powers of two."
         yield Difference(kind="config", tensor=None, text=text)

@@ -12,7 +12,9 @@ from fp8convert.formats.inventory import KV_TENSOR, Inventory
 from fp8convert.planning.like import fault_of_reference, scale_dtype_of
 
 
-class Side(NamedTuple):
+class Operand(NamedTuple):
+    """One of the checkpoints that `diff` was given."""
+
     key: str  # a, b or source
     label: str  # as the user gave it
     model: Inventory
@@ -21,8 +23,8 @@ class Side(NamedTuple):
 def explanation_of(
     found: Candidates | None,
     pairs: Sequence[Pair],
-    base: Side,
-    fp8: Side,
+    base: Operand,
+    fp8: Operand,
     pinned: str | None,
     partial: bool,
 ) -> Explanation:
@@ -31,7 +33,8 @@ def explanation_of(
         first, *others = names = names_of(found.fitting)
         text = f"Recipe {first} reproduces every code and scale of {letter}"
         text += " that was compared." if partial else "."
-        text += f" So {'do' if others[1:] else 'does'} {', '.join(others)}." * bool(others)
+        if others:
+            text += f" So {'do' if others[1:] else 'does'} {', '.join(others)}."
         command = shlex.join(
             ["fp8convert", "convert", base.label, "DST", *_flags(fp8), "--recipe", first]
         )
@@ -46,24 +49,21 @@ def explanation_of(
         text = f"Recipe {pinned} does not reproduce {letter}."
     elif not found:
         stored = " and ".join(sorted({scales.dtype for scales in fp8.model.scale_of.values()}))
-        text = (
-            f"No recipe reproduces {letter}: none writes {stored} scales of {fp8.model.block} "
-            "blocks."
-        )
+        scales = f"{stored} scales of {fp8.model.block} blocks"
+        text = f"No recipe reproduces {letter}: none writes {scales}."
     else:
         text = f"No recipe reproduces {letter}. The nearest is {found.best.name}."
-        text += " If it was made from a bf16 copy of this fp32 model, give that copy." * (
-            "F32" in sources
-        )
+        if "F32" in sources:
+            text += " If it was made from a bf16 copy of this fp32 model, give that copy."
     nearest = found.best.name if found else None
     return Explanation(side=fp8.key, recipes=(), nearest=nearest, command=None, text=text)
 
 
-def _flags(fp8: Side) -> list[str]:
+def _flags(fp8: Operand) -> list[str]:
     model = fp8.model
     if fault_of_reference(model):  # so these give its weights, but not its config
         return ["--block", str(model.block), "--scale-dtype", str(scale_dtype_of(model))]
     flags, cache = ["--like", fp8.label], model.declared and model.declared.kv_cache
     if any(name.endswith("k_scale") and KV_TENSOR.search(name) for name in model.tensors):
         return [*flags, "--kv-cache", "static", "--kv-scales", fp8.label]
-    return flags + ["--kv-cache", "dynamic"] * (cache == "dynamic")
+    return [*flags, "--kv-cache", "dynamic"] if cache == "dynamic" else flags

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.matrix import Matrix
 from fp8convert.formats.inventory import CODES, Inventory, Weight, is_of_activations
-from fp8convert.model.names import Patterns
-from fp8convert.planning.selection import check_patterns
+from fp8convert.model.patterns import Patterns, check_patterns
 
 SAMPLED_WEIGHTS = 1 << 22  # of one tensor, at most
+_WHOLE_BLOCKS = 768  # rows, a multiple of every usual block's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,51 +71,39 @@ def pair_up(
 ) -> tuple[list[Pair], list[Difference]]:
     """The pairs are in the order of the bytes of `a`."""
     ours, theirs = weights_of(a, b), weights_of(b, a)
-    unreadable = [
-        (side, name, text)
+    found = [
+        Difference(kind="unreadable", tensor=name, text=f"In {side}, {text}")
         for side, model in (("A", a), ("B", b))
         for name, text in model.faults().items()
     ]
     if only:
-        names = {
-            name
-            for weight in (*ours.values(), *theirs.values())
-            for name in (weight.name, weight.tensor.name)
-        }
-        check_patterns("--only", only, [*names, *(name for _, name, _ in unreadable)], "tensor")
-        chosen = Patterns(only)
-        picked = {
-            w.name
-            for w in (*ours.values(), *theirs.values())
-            if chosen(w.name) or chosen(w.tensor.name)
-        }
-        ours, theirs = (
-            {name: w for name, w in side.items() if name in picked} for side in (ours, theirs)
-        )
-        unreadable = [fault for fault in unreadable if chosen(fault[1])]
+        names = _selected(only, [*ours.values(), *theirs.values()], [*a.faults(), *b.faults()])
+        ours, theirs = ({n: w for n, w in side.items() if n in names} for side in (ours, theirs))
+        found = [one for one in found if one.tensor in names]
 
-    found = [
-        Difference(kind="unreadable", tensor=name, text=f"In {side}, {text}")
-        for side, name, text in unreadable
-    ]
-    twins = bool(a.quantized) == bool(b.quantized)
-    reported = {name for _, name, _ in unreadable}
+    twins, reported = bool(a.quantized) == bool(b.quantized), {one.tensor for one in found}
     for side, mine, others in ("a", ours, theirs), ("b", theirs, ours):
-        found += [
-            Difference(
-                kind=f"only_in_{side}", tensor=name, text=f"{name} is only in {side.upper()}."
-            )
-            for name, weight in mine.items()
-            if name not in others
-            and not {name, weight.tensor.name} & reported
-            and (twins or not _may_be_added(name, a))
-        ]
+        for name, weight in mine.items():
+            known = name in others or name in reported or weight.tensor.name in reported
+            if not known and (twins or not _may_be_added(name, a)):
+                text = f"{name} is only in {side.upper()}."
+                found.append(Difference(kind=f"only_in_{side}", tensor=name, text=text))
     pairs = []
     for name, weight in ours.items():
         if (other := theirs.get(name)) and (twins or not is_of_activations(name)):
             found += _differences(weight, other, twins)
-            pairs += [Pair(weight, other)] * (shape_of(weight) == shape_of(other))
+            if shape_of(weight) == shape_of(other):
+                pairs.append(Pair(weight, other))
     return pairs, found
+
+
+def _selected(only: Sequence[str], weights: Sequence[Weight], unreadable: list[str]) -> set[str]:
+    """A pattern selects an expert by its own name, or by that of the tensor which holds it."""
+    names = {name for weight in weights for name in (weight.name, weight.tensor.name)}
+    check_patterns("--only", only, [*names, *unreadable], "tensor")
+    chosen = Patterns(only)
+    picked = {w.name for w in weights if chosen(w.name) or chosen(w.tensor.name)}
+    return picked | set(filter(chosen, unreadable))
 
 
 def _may_be_added(name: str, model: Inventory) -> bool:
@@ -151,13 +139,9 @@ def sampled(pairs: Sequence[Pair], count: int, seed: int, whole: bool = False) -
     for index in sorted(generator.sample(by_name, min(count, len(pairs)))):
         pair = pairs[index]
         rows, cols = pair.length, 1 if is_flat(pair.b) else pair.b.values.cols
-        band = (
-            max(SAMPLED_WEIGHTS // max(cols, 1) // 768, 1) * 768
-        )  # whole blocks of any usual size
-        start = random.Random(f"{seed} {pair.b.name}").randrange(0, max(rows, 1), band)
-        picked.append(
-            pair
-            if whole or band >= rows
-            else pair._replace(rows=range(start, min(start + band, rows)))
-        )
+        band = max(SAMPLED_WEIGHTS // max(cols, 1) // _WHOLE_BLOCKS, 1) * _WHOLE_BLOCKS
+        if band < rows and not whole:
+            start = random.Random(f"{seed} {pair.b.name}").randrange(0, rows, band)
+            pair = pair._replace(rows=range(start, min(start + band, rows)))
+        picked.append(pair)
     return picked

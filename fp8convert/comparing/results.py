@@ -1,9 +1,25 @@
 """What `diff` returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fp8convert.comparing.pairs import Difference
 from fp8convert.comparing.tallies import LEVELS, TensorDiff
+
+_SUMMARIES = {
+    "bytes": "have the same bytes",
+    "values": "have the same values, in other bytes",
+    "close": "are close",
+    "different": "are different",
+}
+# Another layout moves the same bytes; what else is allowed shows in the values, if at all.
+_BEST_VERDICTS = {
+    "layout": "bytes",
+    "recipe": "bytes",
+    "dtype": "values",
+    "config": "values",
+    "quantized": "close",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +66,22 @@ def verdict_of(item: Difference | TensorDiff) -> str:
     """The best verdict that two checkpoints can have with it."""
     if isinstance(item, TensorDiff):
         return item.verdict
-    # Another layout moves the same bytes; what else is allowed shows in the values, if at all.
-    return {
-        "layout": "bytes",
-        "recipe": "bytes",
-        "dtype": "values",
-        "config": "values",
-        "quantized": "close",
-    }.get(item.kind, "different")
+    return _BEST_VERDICTS.get(item.kind, "different")
+
+
+def summary_of(
+    verdict: str,
+    tensors: Sequence[TensorDiff],
+    structure: Sequence[Difference],
+    scope: str,
+    explained: bool,
+) -> str:
+    """`explained` says that one side was held against the other as its source."""
+    if not tensors:
+        return "A and B have no tensor in common."
+    exact = explained and verdict != "different" and all(t.verdict == "bytes" for t in tensors)
+    claim = "are a model and its exact conversion" if exact else _SUMMARIES[verdict]
+    if structure and (exact or verdict == "bytes"):
+        what = "the recipe" if structure[0].kind == "recipe" else "structure or config"
+        return f"A and B {claim}{scope}, but differ in {what}."
+    return f"A and B {claim}{scope}."

@@ -5,34 +5,26 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from fp8convert.checkpoint.files import Files
 from fp8convert.checkpoint.matrix import Matrix, read_matrix
-from fp8convert.comparing.candidates import Candidates, all_recipes
+from fp8convert.comparing.candidates import Candidates, Sample, all_recipes
 from fp8convert.comparing.pairs import Pair, pair_up, sampled
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.inventory import SCALE_DTYPES, Inventory, widen_scales
 from fp8convert.messages import some
-from fp8convert.quant.backend import Bits, Dtype
-from fp8convert.quant.blocks import BLOCK_COLS, BLOCK_ROWS, SCHEMES, TENSOR
+from fp8convert.quant.backend import Backend, Dtype
+from fp8convert.quant.blocks import BLOCK_COLS, BLOCK_ROWS, SCHEMES, TENSOR, WHOLE, Block
 from fp8convert.quant.devices import open_cpu
-from fp8convert.quant.recipes import RECIPES, Recipe, choose_recipe
+from fp8convert.quant.naming import choose_recipe
+from fp8convert.quant.recipes import RECIPES, Recipe
 from fp8convert.run.tiles import Tile
 
 _TENSORS = 8
 _WEIGHTS = 1 << 18  # of each, in whole rows of blocks
 _ROWS_AT_ONCE = 1 << 21  # weights, while a whole tensor's amax is found
-
-
-class _Sample(NamedTuple):
-    dtype: Dtype
-    weights: Bits
-    amax: float | None
-    codes: Bits
-    scales: Bits
 
 
 def search(
@@ -60,53 +52,46 @@ def search(
             return None
         recipes = [choose_recipe(pinned, block, dtype)[0]]
 
+    chosen = sampled(pairs, _TENSORS, seed=0, whole=True)
     with ThreadPoolExecutor(_TENSORS) as pool:
-        samples = list(
-            pool.map(partial(_sample, files, fp8), sampled(pairs, _TENSORS, seed=0, whole=True))
-        )
-    backend, trial, misses = open_cpu(), Candidates(recipes, block), Counter[str]()
-    for dtype_, weights, amax, codes, scales in samples:
-        trial.test(backend, dtype_, weights, amax, (codes, scales), np.empty_like(codes))
+        samples = list(pool.map(partial(_sample, files, block), chosen))
+    backend, trial = open_cpu(), Candidates(recipes, block)
+    for sample in samples:
+        trial.test(backend, sample, np.empty_like(sample.codes))
     if fitting := trial.fitting:
         return Candidates(fitting, block)
-
-    trial.ruled_out.clear()
-    for dtype_, weights, amax, codes, scales in samples:
-        for members in trial.classes(scales):
-            own = trial.apply(
-                members[0], backend, dtype_, weights, amax, made := np.empty_like(codes)
-            )
-            wrong = np.count_nonzero(made != codes) + np.count_nonzero(own[: len(scales)] != scales)
-            misses.update({recipe.name: int(wrong) for recipe in members})
-    nearest = Candidates([min(recipes, key=lambda recipe: misses[recipe.name])], block)
+    nearest = Candidates([_nearest(Candidates(recipes, block), samples, backend)], block)
     nearest.ruled_out.add(nearest.best.name)
     return nearest
 
 
-def _sample(files: Files, fp8: Inventory, pair: Pair) -> _Sample:
+def _nearest(candidates: Candidates, samples: Sequence[Sample], backend: Backend) -> Recipe:
+    """The one that gets the fewest codes and scales wrong."""
+    misses = Counter[str]()
+    for sample in samples:
+        codes = np.empty_like(sample.codes)
+        for members in candidates.classes(sample.scales):
+            scales = candidates.apply(members[0], backend, sample, codes)
+            wrong = int((codes != sample.codes).sum() + (scales != sample.scales).sum())
+            misses.update({recipe.name: wrong for recipe in members})
+    return min(candidates.recipes, key=lambda recipe: misses[recipe.name])
+
+
+def _sample(files: Files, block: Block, pair: Pair) -> Sample:
     assert pair.a and pair.b.scales  # noqa: PT018
-    (rows, cols), unit, dtype = (
-        pair.b.values.shape,
-        max(fp8.block.rows, 1),
-        Dtype[pair.a.tensor.dtype],
-    )
-    width = cols if fp8.block.cols < 0 else min(cols, 4096)
+    source, dtype = pair.a.values, Dtype[pair.a.tensor.dtype]
+    (rows, cols), unit = source.shape, max(block.rows, 1)
+    width = cols if block.cols == WHOLE else min(cols, 4096)
     height = max(_WEIGHTS // (unit * width), 1) * unit
     start = random.Random(pair.b.name).randrange(0, rows, height)
     tile, amax = Tile(start, 0, min(height, rows - start), width), None
-    if fp8.block == TENSOR:
+    if block == TENSOR:
         step = max(_ROWS_AT_ONCE // cols, 1)
-        bands = (
-            pair.a.values.tile(row, 0, min(step, rows - row), cols) for row in range(0, rows, step)
-        )
+        bands = (source.tile(row, 0, min(step, rows - row), cols) for row in range(0, rows, step))
         amax = max(dtype.amax(read_matrix(files, band)) for band in bands)
-    places = (
-        tile.of(pair.a.values),
-        tile.of(pair.b.values),
-        tile.of_scales(pair.b.scales, fp8.block),
-    )
+    places = tile.of(source), tile.of(pair.b.values), tile.of_scales(pair.b.scales, block)
     weights, codes, scales = (read_matrix(files, place) for place in places)
-    return _Sample(dtype, weights, amax, codes, scales)
+    return Sample(dtype, weights, amax, codes, scales)
 
 
 def names_of(recipes: Sequence[Recipe]) -> list[str]:
@@ -135,9 +120,7 @@ def has_powers_of_two(files: Files, model: Inventory) -> bool:
     tensors = [scales for scales in model.scale_of.values() if scales.size]
     for tensor in random.Random(0).sample(tensors, min(len(tensors), _TENSORS)):
         flat = Matrix.flat(tensor)
-        values = widen_scales(
-            tensor.dtype, read_matrix(files, flat.tile(0, 0, 1, min(flat.cols, 4096)))
-        )
-        if np.any(np.frexp(values)[0] != 0.5):
+        bits = read_matrix(files, flat.tile(0, 0, 1, min(flat.cols, 4096)))
+        if np.any(np.frexp(widen_scales(tensor.dtype, bits))[0] != 0.5):
             return False
     return True

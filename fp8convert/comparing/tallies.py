@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fp8convert.comparing.pairs import Pair, is_flat
+from fp8convert.quant.blocks import Block
 from fp8convert.run.tiles import Tile
 
 LEVELS = ("bytes", "values", "close", "different")  # the best first
@@ -13,6 +15,7 @@ LEVELS = ("bytes", "values", "close", "different")  # the best first
 # Honest recipes lie 2.7% from the source and up to 5% from each other.
 MOST_RELATIVE_ERROR = 0.1
 _LEAST_JUDGED_RMS = 1e-5  # below it, a recipe's floor decides the error
+_ONE_WEIGHT = Block(1, 1)
 
 Place = tuple[int, int]
 
@@ -59,14 +62,22 @@ class Tally:
     # The first place of each kind of thing found: bytes, values, beyond, or a flaw of a scan.
     firsts: dict[str, Place] = field(default_factory=dict)
 
-    def add(self, other: "Tally") -> None:
+    def mark(self, kind: str, where: NDArray[np.bool_], block: Block = _ONE_WEIGHT) -> None:
+        """At the first weight of the first of these blocks, if there is one."""
+        if where.any():
+            down, across = divmod(int(where.argmax()), where.shape[1])
+            self.firsts[kind] = down * max(block.rows, 0), across * max(block.cols, 0)
+
+    def add(self, other: "Tally", tile: Tile) -> None:
+        """`other` is the tally of that tile, and its places count from the tile's corner."""
         for name in "count", "error", "norm", "beyond", "codes", "codes_differing", "steps":
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.unmeasured += other.unmeasured
         self.max_steps = max(self.max_steps, other.max_steps)
         if known := [*(self.ratios or ()), *(other.ratios or ())]:
             self.ratios = min(known), max(known)
-        for kind, place in other.firsts.items():
+        for kind, (row, col) in other.firsts.items():
+            place = tile.row + row, tile.col + col
             self.firsts[kind] = min(place, self.firsts.get(kind, place))
 
     @property
@@ -81,25 +92,19 @@ class Tally:
         if "values" not in self.firsts:
             return "values"
         judged = self.norm > self.count * _LEAST_JUDGED_RMS**2
-        return (
-            "different"
-            if self.beyond or (judged and self.relative_error > MOST_RELATIVE_ERROR)
-            else "close"
-        )
+        noise = judged and self.relative_error > MOST_RELATIVE_ERROR
+        return "different" if self.beyond or noise else "close"
 
     def position(self, kind: str, pair: Pair) -> tuple[int, ...]:
         row, col = self.firsts[kind]
-        return (
-            tuple(map(int, np.unravel_index(col, pair.b.tensor.shape)))
-            if is_flat(pair.b)
-            else (row, col)
-        )
+        if is_flat(pair.b):
+            return tuple(map(int, np.unravel_index(col, pair.b.tensor.shape)))
+        return row, col
 
     def summary(self, pair: Pair) -> TensorDiff:
         verdict, error = self.verdict, self.relative_error
-        first = next(
-            (kind for kind in ("beyond", "code", "values", "bytes") if kind in self.firsts), None
-        )
+        kinds = (kind for kind in ("beyond", "code", "values", "bytes") if kind in self.firsts)
+        first = next(kinds, None)
         finite = self.ratios and all(map(math.isfinite, self.ratios))
         return TensorDiff(
             name=pair.b.name,

@@ -22,26 +22,25 @@ class Read(NamedTuple):
     scales: Bits | None
 
     @property
+    def dtype(self) -> Dtype | None:
+        """None unless the kernels read it as weights."""
+        return Dtype.__members__.get(self.weight.tensor.dtype)
+
+    @property
     def scale_values(self) -> NDArray[np.float32] | None:
         stored = self.weight.scale_tensor
-        return (
-            widen_scales(stored.dtype, self.scales) if stored and self.scales is not None else None
-        )
+        if not stored or self.scales is None:
+            return None
+        return widen_scales(stored.dtype, self.scales)
 
 
 def side_of(read: Read, other: Read) -> Side:
     """With how far its values may honestly lie from the weights that they were made from."""
     model = read.model
     if (scales := read.scale_values) is not None:
-        exact = bool(model.declared and model.declared.powers_of_two)
-        return Side(
-            read.values,
-            Dtype.BF16,
-            scales,
-            model.block,
-            _FP32_ROUNDING if exact else _BF16_ROUNDING,
-            _TINY,
-        )
+        exact = model.declared and model.declared.powers_of_two
+        rounding = _FP32_ROUNDING if exact else _BF16_ROUNDING
+        return Side(read.values, Dtype.BF16, scales, model.block, rounding, _TINY)
     dtype = Dtype[read.weight.tensor.dtype]
     if other.scales is not None:  # this may be the source, or the fp32 master of one
         return Side(read.values, dtype, relative=0 if dtype is Dtype.BF16 else _BF16_ROUNDING)

@@ -1,12 +1,13 @@
 """Runs a comparison's strips through the executor."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from fp8convert.checkpoint.files import Files
 from fp8convert.comparing.pairs import Pair
 from fp8convert.comparing.strips import CompareStrip, Comparison
 from fp8convert.comparing.tallies import Tally
+from fp8convert.messages import Advance
 from fp8convert.quant.devices import Device
 from fp8convert.run.budget import Limits
 from fp8convert.run.executor import Task
@@ -23,7 +24,7 @@ def size_of(pairs: Sequence[Pair]) -> int:
     )
 
 
-def sources_of(pairs: Sequence[Pair]) -> list[str]:
+def files_of(pairs: Sequence[Pair]) -> list[str]:
     weights = (weight for pair in pairs for weight in (pair.a, pair.b) if weight)
     return list({matrix.file for w in weights for matrix in (w.values, w.scales) if matrix})
 
@@ -33,10 +34,10 @@ def walk(
     pairs: Sequence[Pair],
     files: Files,
     limits: Limits,
-    advance: Callable[[int], object] = lambda _: None,
+    advance: Advance = lambda _: None,
 ) -> list[Tally]:
     """Each pair's tally."""
-    sources = sources_of(pairs)
+    sources = files_of(pairs)
     demand = Demand((), map(comparison.tiling, pairs), sources, 3 * size_of(pairs))
     with open_machine(files, demand, Device("cpu"), limits) as machine:
         strips = (strip for pair in pairs for strip in comparison.strips(pair, machine.budget))

@@ -18,7 +18,6 @@ class Dialect:
     schemes: str
     skips: Callable[[Sequence[str]], matching.Skips]
     dense_only: str = ""  # the schemes in which it loads no routed experts
-    tensor_suffix: str = "_scale"  # of a scale for a whole tensor
     least_expert_block: int | None = None  # it may refine experts' scales to blocks this small
 
 
@@ -80,7 +79,7 @@ ENGINES = {
         Engine(
             "transformers",
             {
-                FP8: Dialect("block tensor mx", matching.transformers, tensor_suffix="_scale_inv"),
+                FP8: Dialect("block tensor mx", matching.transformers),
                 COMPRESSED_TENSORS: Dialect(_ALL, matching.compressed_tensors, "block mx"),
             },
             takes=lambda _: True,

@@ -10,18 +10,10 @@ from fp8convert.model.names import module_of
 from fp8convert.quant.blocks import Block
 
 # By a module's last name. Any other is split by its outputs.
-_BY_INPUTS = [
-    "o_proj",
-    "out_proj",
-    "wo",
-    "dense",
-    "c_proj",
-    "down_proj",
-    "w2",
-    "fc2",
-    "dense_4h_to_h",
-    "output_linear",
-]
+_BY_INPUTS = (
+    *("o_proj", "out_proj", "wo", "dense", "c_proj"),
+    *("down_proj", "w2", "fc2", "dense_4h_to_h", "output_linear"),
+)
 _NOT_SPLIT = ("q_a_proj", "kv_a_proj_with_mqa", "wq_b")
 _KV = ("k_proj", "v_proj", "wk", "wv")
 
@@ -54,12 +46,8 @@ def obstacle(
         share, odd = divmod(count, shared)
         refined = routed and block.scheme == "block" and dialect.least_expert_block
         if odd or (share % side and not (refined and gcd(share, *unit) >= refined)):
-            each = (
-                f"leaves each GPU {count / shared:g} of {count}, which"
-                if shared > 1
-                else f"has a side of {count}, which"
-            )
-            return f"{name} [{rows}, {cols}] {each} is no multiple of {side}"
+            each = f"leaves each GPU {count / shared:g} of" if shared > 1 else "has a side of"
+            return f"{name} [{rows}, {cols}] {each} {count}, which is no multiple of {side}"
     return None
 
 

@@ -31,11 +31,8 @@ def write_skip_list(
             continue
         if tensor.name.endswith(".weight"):
             names.add(module_of(tensor.name))
-        if (
-            is_weight(tensor.name)
-            and len(tensor.shape) > 1
-            and (fused := fused_module(tensor.name))
-        ):
+        matrix = is_weight(tensor.name) and len(tensor.shape) > 1
+        if matrix and (fused := fused_module(tensor.name)):
             names.add(fused)
             if experts and format == COMPRESSED_TENSORS:  # there, the first expert stands for all
                 names.update(_first_expert(experts, rules), _first_expert(experts, None))
@@ -86,10 +83,8 @@ def misreadings(
     try:
         skips = dialect.skips(list(firsts))
     except re.error as error:
-        yield (
-            str(error.pattern),
-            f"the skip list's entry {error.pattern!r} is no regular expression",
-        )
+        entry = str(error.pattern)
+        yield entry, f"the skip list's entry {entry!r} is no regular expression"
         return
     for module, quantized, must_be_listed in modules:
         skipped = skips(module)

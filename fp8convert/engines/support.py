@@ -3,7 +3,7 @@ checkpoint that it would write, and `verify` of one that exists.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -11,14 +11,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fp8convert.checkpoint.header import Tensor
-from fp8convert.engines.engines import ENGINES, Engine, reads
+from fp8convert.engines.engines import ENGINES, Engine
 from fp8convert.engines.parallel import Linear, obstacle
+from fp8convert.engines.reading import unread
 from fp8convert.engines.skip_list import Built, built_modules, misreadings
 from fp8convert.formats.config import FORMATS
-from fp8convert.formats.declared import FP8, Declared
-from fp8convert.formats.inventory import KV_TENSOR, Inventory
+from fp8convert.formats.declared import FP8, Declared, names_in
+from fp8convert.formats.inventory import Inventory
 from fp8convert.model.names import template_of
-from fp8convert.quant.blocks import MX, PORTABLE, TENSOR
+from fp8convert.quant.blocks import PORTABLE
 
 USUAL_SIZES = (1, 2, 4, 8)
 
@@ -75,7 +76,7 @@ class Judge:
         return list(self._found[engine.name])
 
     def _obstacles(self, engine: Engine) -> list[Obstacle]:
-        if text := next(self._unread(engine), None):
+        if text := next(unread(engine, self._inventory, self._declared, self._linears), None):
             return [Obstacle(Cause.FORMAT, text)]
         dialect = engine.dialects[self._declared.format]
         wrong = misreadings(self._modules, self._entries(engine), engine, dialect)
@@ -103,58 +104,8 @@ class Judge:
         keys = list(FORMATS[self._declared.format].SKIP_KEYS)
         if self._declared.format == FP8 and engine.name != "transformers":
             keys = keys[:1] if engine.name in ("fastdeploy", "tensorrt-llm") else keys[::-1]
-        lists = ((self._inventory.quantization or {}).get(key) for key in keys)
-        return next(
-            ([*map(str, names)] for names in lists if isinstance(names, list) and names), []
-        )
-
-    def _unread(self, engine: Engine) -> Iterator[str]:
-        inventory, (format, block) = self._inventory, (self._declared.format, self._declared.block)
-        routed = any(linear.routed for linear in self._linears)
-        if not reads(engine, format, block, routed):
-            subject = " for routed experts" * reads(engine, format, block)
-            yield f"it has no {block.scheme} scheme{subject} in the {format} format"
-        suffix = (
-            engine.dialects[format].tensor_suffix
-            if block == TENSOR
-            else FORMATS[format].scale_suffix(block, None)
-        )
-        for name in (linear.name for linear in self._linears if linear.name in inventory.scale_of):
-            scale = inventory.scale_of[name]
-            # DeepSeek-V4's `.scale` is renamed by the loaders.
-            renamed = (
-                scale.name.endswith(".scale")
-                and inventory.rules.architecture.model_type == "deepseek_v4"
-            )
-            if scale.name != name + suffix and not renamed:
-                yield f"it looks for {name}{suffix}, not {scale.name}"
-            # Engines convert scales by value, which for plain bytes is not the exponent's.
-            unread = {"F8_E8M0": not engine.e8m0, "U8": engine.on_grid}.get(scale.dtype)
-            if unread and block != MX:
-                yield f"it does not read scales stored as {scale.dtype}"
-        embeddings = (one.name for one in self._linears if "embed_tokens" in one.name)
-        if "modules_to_convert" not in (inventory.quantization or {}):
-            yield from (f"it builds {name} unquantized" for name in embeddings)
-        if engine.name == "lmdeploy":
-            if (fmt := (inventory.quantization or {}).get("fmt")) not in (None, "e4m3", "e5m2"):
-                yield f"it raises on the fmt '{fmt}'"
-            if any("_scale" in name and KV_TENSOR.search(name) for name in inventory.tensors):
-                yield "it raises on the scales of a KV cache"
-        if experts := inventory.rules.experts:
-            wanted = experts.write_for.get(engine.name, experts.write)
-            if routed and wanted == "keep":
-                yield "it loads no FP8 experts for this family"
-            kinds = (inventory.tensors[linear.name] for linear in self._linears)
-            fused = next(filter(None, map(inventory.fused, kinds)), None)
-            layout = ("in_out" if fused.in_out else "out_in") if fused else "split"
-            # vLLM and transformers also take fused experts where the others want them split.
-            also = (
-                wanted == "split" and layout == "out_in" and engine.name in ("vllm", "transformers")
-            )
-            if fused and format != FP8 and engine.name != "vllm":
-                yield f"it is not known to load fused experts in the {format} format"
-            if routed and layout != wanted and not also:
-                yield f"it wants the experts {_LAYOUTS[wanted]}, not {_LAYOUTS[layout]}"
+        lists = (names_in((self._inventory.quantization or {}).get(key)) for key in keys)
+        return next(filter(None, lists), ())
 
     def split_obstacle(self, engine: Engine, size: int) -> Obstacle | None:
         if not engine.on_grid:
@@ -173,16 +124,19 @@ class Judge:
                 return Obstacle(Cause.SHAPE, text + hint, linear.name)
         return None
 
+    def supports(self, named: Engine | None, sizes: Sequence[int]) -> list[EngineSupport]:
+        """Of the engine that was named, or else of all."""
+        return [self.support(one, sizes) for one in ([named] if named else ENGINES.values())]
+
     def support(self, engine: Engine, sizes: Iterable[int] = USUAL_SIZES) -> EngineSupport:
         found = self.obstacles(engine)
         block = self._declared.block
         needs = engine.other_blocks if block.scheme == "block" and block != PORTABLE else ""
-        # How transformers splits a model is not modelled.
-        tried = {
-            n: self.split_obstacle(engine, n)
-            for n in ([] if found else sizes)
-            if engine.on_grid or n == 1
-        }
+        if found:
+            sizes = []
+        elif not engine.on_grid:  # how transformers splits a model is not modelled
+            sizes = [1]
+        tried = {size: self.split_obstacle(engine, size) for size in sizes}
         return EngineSupport(
             engine=engine.name,
             loads=not found,
@@ -190,6 +144,3 @@ class Judge:
             tensor_parallel=tuple(size for size, blocked in tried.items() if not blocked),
             blocked={str(size): blocked.text for size, blocked in tried.items() if blocked},
         )
-
-
-_LAYOUTS = {"split": "one by one", "out_in": "as [E, out, in]", "in_out": "as [E, in, out]"}

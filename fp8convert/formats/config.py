@@ -50,11 +50,10 @@ def with_quantization(config: Document, quantization: Document | None) -> Docume
 
 def with_bf16_dtype(config: Document) -> Document:
     """For tensors that were rounded to bf16: loaders take the model's dtype from these keys."""
-    return {
-        key: "bfloat16"
-        if key in ("dtype", "torch_dtype") and value == "float32"
-        else with_bf16_dtype(value)
-        if key.endswith("_config") and isinstance(value, dict)
-        else value
-        for key, value in config.items()
-    }
+    patched = dict(config)
+    for key, value in config.items():
+        if key in ("dtype", "torch_dtype") and value == "float32":
+            patched[key] = "bfloat16"
+        elif key.endswith("_config") and isinstance(value, dict):
+            patched[key] = with_bf16_dtype(value)
+    return patched

@@ -16,7 +16,8 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.config import quantization_config, read_declared
 from fp8convert.model.cleaning import clean
 from fp8convert.model.experts import Fused, as_fused
-from fp8convert.model.rules import Rules, check_rules
+from fp8convert.model.own_rules import check_rules
+from fp8convert.model.rules import Rules
 from fp8convert.quant.arithmetic import ScaleDtype
 from fp8convert.quant.backend import Bits, Dtype
 from fp8convert.quant.blocks import CHANNEL, MX, PORTABLE, TENSOR, Block
@@ -58,12 +59,8 @@ class Inventory:
         self.quantized = [tensor for tensor in self.source.tensors if tensor.dtype == CODES]
         self.scale_of: dict[str, Tensor] = {}
         for codes in self.quantized:
-            name = codes.name
-            for scale in (
-                f"{name}_scale_inv",
-                f"{name}_scale",
-                f"{name.removesuffix('weight')}scale",
-            ):
+            name, module = codes.name, codes.name.removesuffix("weight")
+            for scale in f"{name}_scale_inv", f"{name}_scale", f"{module}scale":
                 if scale in self.tensors:
                     self.scale_of[name] = self.tensors.pop(scale)
                     break
@@ -86,21 +83,16 @@ class Inventory:
 
     def faults(self) -> dict[str, str]:
         """The weights that cannot be read, each with a sentence that says why."""
-        lacking = {
-            t.name: f"{t.name} is FP8, but has no scales."
-            for t in self.quantized
-            if t.name not in self.scale_of
-        }
-        others = (
-            t
-            for t in self.tensors.values()
-            if t.dtype.startswith("F8_E5M2") or t.dtype.endswith("FNUZ")
-        )
-        lacking |= {t.name: f"{t.name} is {t.dtype}, and only e4m3fn can be read." for t in others}
-        return self._misshapen | lacking | dict(self._misfits(self.block))
+        faults = dict(self._misshapen)
+        for name, tensor in self.tensors.items():
+            if tensor.dtype == CODES and name not in self.scale_of:
+                faults[name] = f"{name} is FP8, but has no scales."
+            elif tensor.dtype.startswith("F8_E5M2") or tensor.dtype.endswith("FNUZ"):
+                faults[name] = f"{name} is {tensor.dtype}, and only e4m3fn can be read."
+        return faults | dict(self._misfits(self.block))
 
     def refuse_faults(self) -> None:
-        for fault in self.faults().values():
+        if fault := next(iter(self.faults().values()), None):
             raise Fp8ConvertError(
                 f"{self.source.origin.name} cannot be read. {fault} `fp8convert verify` says more."
             )
@@ -113,13 +105,8 @@ class Inventory:
             elif len(codes.shape) < 2:
                 yield name, f"{name} is FP8, but no matrix."
             elif not _fits(scales.shape, wanted := self._scale_shape(codes, block)):
-                yield (
-                    name,
-                    (
-                        f"{scales.name} is {list(scales.shape)}, but {name} {list(codes.shape)} in "
-                        f"{block} blocks needs {list(wanted)}."
-                    ),
-                )
+                needs = f"{name} {list(codes.shape)} in {block} blocks needs {list(wanted)}"
+                yield name, f"{scales.name} is {list(scales.shape)}, but {needs}."
 
     def _scale_shape(self, codes: Tensor, block: Block) -> tuple[int, ...]:
         if block.rows != block.cols and (fused := self.fused(codes)) and fused.in_out:
@@ -139,13 +126,8 @@ class Inventory:
             return
         for index in range(prod(tensor.shape[:-2])):
             name = tensor.name if len(tensor.shape) == 2 else f"{tensor.name}[{index}]"
-            yield Weight(
-                name,
-                tensor,
-                Matrix.of(tensor, index),
-                scales,
-                Matrix.of(shaped, index) if shaped else None,
-            )
+            grid = Matrix.of(shaped, index) if shaped else None
+            yield Weight(name, tensor, Matrix.of(tensor, index), scales, grid)
 
     def can_split(self) -> bool:
         """Whether no block of fused experts holds rows of both gate and up."""

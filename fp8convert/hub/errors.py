@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 from huggingface_hub import HfApi, constants, errors, get_token
 
-from fp8convert.errors import Fp8ConvertError, Stopped
+from fp8convert.errors import Fp8ConvertError, Stopped, explain
 from fp8convert.hub.retries import is_network_error, status_of
 
 
@@ -77,3 +77,32 @@ def _why(repo: str, status: int | None) -> str:
     if status == 403:
         return "Your token may not read it: give the token access to this repo."
     return "It does not exist, or not for your account. Check the spelling."
+
+
+@contextmanager
+def writing(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except Fp8ConvertError:
+        raise
+    except errors.HFValidationError as error:
+        raise Fp8ConvertError(f"'{repo}' is no Hub id. Give ORG/NAME.") from error
+    except errors.OfflineModeIsEnabled as error:
+        raise Fp8ConvertError(
+            f"Cannot upload to {repo} while HF_HUB_OFFLINE is set. Unset it, and run again."
+        ) from error
+    except Exception as error:
+        status = status_of(error)
+        if isinstance(error, OSError) and error.errno and not is_network_error(error):
+            raise explain(f"read {error.filename}", error) from error
+        step = {
+            400: "Check the model card's metadata and the branch's name, then run again",
+            401: "The token is wrong or has expired: run `hf auth login`, then run again",
+            403: "Your token may not write there: use one that may, or `upload --create-pr`",
+            404: "Your token cannot see that repo or its owner: check both",
+            412: "The branch changed during the upload: run again",
+        }.get(status or 0, "Run the same command to go on")
+        raise Fp8ConvertError(
+            f"Cannot upload to {repo} ({cause_of(error)}). {step}; finished shards are not sent "
+            "twice."
+        ) from error

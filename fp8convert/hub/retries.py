@@ -56,11 +56,10 @@ def wait_after(error: Exception, failures: int) -> float | None:
         asked = limit.reset_in_seconds
     if after := headers.get("Retry-After"):
         with suppress(ValueError):
-            asked = (
-                int(after)
-                if after.isdecimal()
-                else parsedate_to_datetime(after).timestamp() - time.time()
-            )
+            if after.isdecimal():
+                asked = int(after)
+            else:
+                asked = parsedate_to_datetime(after).timestamp() - time.time()
     wait = min(max(asked, FIRST_WAIT * 2.0 ** (failures - 1)), _LONGEST_WAIT)
     if wait >= _ANNOUNCED_WAIT:
         cause = f"HTTP {status}" if status else "no answer"

@@ -8,12 +8,7 @@ import transformers
 from fp8convert.checkpoint.joined import JoinedFiles
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.inventory import Inventory
-from fp8convert.inference.loading import (
-    choose_dtype,
-    failures_of,
-    load_model,
-    windows_of,
-)
+from fp8convert.inference.loading import choose_dtype, failures_of, load_model, windows_of
 from fp8convert.planning.choices import KvScales
 from fp8convert.quant.arithmetic import E4M3_MAX
 

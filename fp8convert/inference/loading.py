@@ -20,12 +20,7 @@ from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.matrix import Matrix, read_matrix
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.config import with_quantization
-from fp8convert.formats.inventory import (
-    CODES,
-    Inventory,
-    is_of_activations,
-    widen_scales,
-)
+from fp8convert.formats.inventory import CODES, Inventory, is_of_activations, widen_scales
 from fp8convert.quant.arithmetic import ScaleDtype
 from fp8convert.quant.backend import Dtype, Kernel
 from fp8convert.quant.devices import open_cpu
@@ -39,9 +34,8 @@ _OVERHEAD = 1.3  # for activations, and for the copies that loading makes
 def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError, IndexError):
-        available = 1024 * int(
-            Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
-        )
+        kib = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
+        available = 1024 * int(kib)
     with suppress(OSError, ValueError):  # no such file, or a limit of "max"
         available = min(available, int((cgroup / "memory.max").read_text()))
     return available
@@ -50,15 +44,12 @@ def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 def choose_dtype(model: Inventory, beside: int = 0) -> Dtype:
     """fp32 if the model fits in it `beside` other bytes, else bf16."""
     count = sum(prod(tensor.shape) for tensor in model.tensors.values())
-    needs = {
-        dtype: count * dtype.bits.itemsize * _OVERHEAD + beside for dtype in (Dtype.F32, Dtype.BF16)
-    }
     available = available_memory()
-    for dtype in (dtype for dtype, needed in needs.items() if needed <= available):
-        return dtype
+    for dtype in Dtype.F32, Dtype.BF16:
+        if (needed := count * dtype.bits.itemsize * _OVERHEAD + beside) <= available:
+            return dtype
     raise Fp8ConvertError(
-        f"Running {model.source.origin.name} needs about {format_size(needs[Dtype.BF16])} of "
-        "memory, and "
+        f"Running {model.source.origin.name} needs about {format_size(needed)} of memory, and "
         f"{format_size(available)} is available. Use a larger machine; `verify --source` needs "
         "none."
     )
@@ -139,22 +130,13 @@ def _read(files: Files, model: Inventory, tensor: Tensor, dtype: Dtype) -> torch
     if tensor.dtype != CODES:
         bits = read_matrix(files, Matrix.flat(tensor))
         values = torch.from_numpy(bits).view(SAFETENSORS_DTYPES[tensor.dtype]).reshape(tensor.shape)
-        return (
-            values.to(TORCH_DTYPES[dtype])
-            if values.dtype in (torch.bfloat16, torch.float16)
-            else values
-        )
+        return values.to(TORCH_DTYPES[dtype]) if tensor.dtype in ("BF16", "F16") else values
     kernel, matrices = Kernel.to_dequantize(dtype, model.block, ScaleDtype.FP32), []
     for weight in model.weights(tensor, split=False):
         assert weight.scales and weight.scale_tensor  # noqa: PT018
         scales = widen_scales(weight.scale_tensor.dtype, read_matrix(files, weight.scales))
-        matrix = open_cpu().dequantize(
-            kernel, read_matrix(files, weight.values), scales.view(np.uint32)
-        )
+        codes = read_matrix(files, weight.values)
+        matrix = open_cpu().dequantize(kernel, codes, scales.view(np.uint32))
         matrices.append(matrix.T if weight.values.transposed else matrix)
-    return (
-        torch.from_numpy(np.stack(matrices))
-        .view(TORCH_DTYPES[dtype])
-        .reshape(tensor.shape)
-        .contiguous()
-    )
+    values = torch.from_numpy(np.stack(matrices)).view(TORCH_DTYPES[dtype])
+    return values.reshape(tensor.shape).contiguous()

@@ -20,9 +20,8 @@ class Architecture:
 
     @classmethod
     def of(cls, config: Document) -> "Architecture":
-        text: Document = next(
-            (config[key] for key in NESTED if isinstance(config.get(key), dict)), {}
-        )
+        nested = (config[key] for key in NESTED if isinstance(config.get(key), dict))
+        text: Document = next(nested, {})
         keys = config | text
 
         def count(*names: str) -> int | None:
@@ -31,6 +30,7 @@ class Architecture:
             return min(found, default=None)
 
         model_type, heads = config.get("model_type"), count("num_attention_heads")
+        tied = (text | config).get("tie_word_embeddings")
         return cls(
             model_type if isinstance(model_type, str) else None,
             layers=count("num_hidden_layers", "num_layers"),
@@ -38,9 +38,7 @@ class Architecture:
             hidden=count("hidden_size"),
             heads=heads,
             kv_heads=count("num_key_value_heads") or heads,
-            tied=tied
-            if isinstance(tied := (text | config).get("tie_word_embeddings"), bool)
-            else None,
+            tied=tied if isinstance(tied, bool) else None,
         )
 
     def is_mtp(self, name: str) -> bool:

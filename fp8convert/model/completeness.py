@@ -32,20 +32,14 @@ def missing_parts(tensors: Collection[Tensor], rules: Rules) -> Iterator[tuple[s
         elif found and names and rest == "gate_up_proj" and f"{module}.down_proj" not in names:
             yield f"{module}.down_proj", f"It has {tensor.name}, but no {module}.down_proj."
         elif found and len(tensor.shape) == 3 and tensor.shape[0] < (declared.experts or 0):
-            text = (
-                f"The config has {declared.experts} experts, but {tensor.name} holds "
-                f"{tensor.shape[0]}."
-            )
-            yield tensor.name, text
+            holds = f"{tensor.name} holds {tensor.shape[0]}"
+            yield tensor.name, f"The config has {declared.experts} experts, but {holds}."
 
     if declared.layers and layers - {None}:
         gaps = (str(i) for i in range(declared.layers) if i not in layers)
         if absent := list(islice(gaps, _MOST_NAMED)):
-            text = (
-                f"The config has {declared.layers} layers, but no tensor is in layer "
-                f"{some(absent)}."
-            )
-            yield f"layers.{absent[0]}", text
+            lack = f"no tensor is in layer {some(absent)}"
+            yield f"layers.{absent[0]}", f"The config has {declared.layers} layers, but {lack}."
     for module, parts in split.items():
         present = sorted(set().union(*parts.values()))
         count = declared.experts or len(present)
@@ -67,9 +61,9 @@ def gaps_in_layers(tensors: Iterable[Tensor], rules: Rules) -> Iterator[tuple[st
     sure in a family that we know, since some models do leave parts out of some layers.
     """
     model, layers, outside = rules.architecture, defaultdict[int, dict[str, str]](dict), []
-    for name in (
-        tensor.name for tensor in tensors if model.layers and not is_later_expert(tensor.name)
-    ):
+    if not model.layers:
+        return
+    for name in (tensor.name for tensor in tensors if not is_later_expert(tensor.name)):
         if not is_weight(name) or "_scale" in name or ".indexer." in name or rules.in_tower(name):
             continue
         if (layer := layer_of(name)) is None:

@@ -49,12 +49,8 @@ def as_fused(tensor: Tensor, rules: Rules, others: Mapping[str, Tensor]) -> Fuse
     if hidden := rules.architecture.hidden:
         # The hidden size is a down projection's output, and every other's input.
         first, second = ("out_in", "in_out") if last == "down_proj" else ("in_out", "out_in")
-        by_size = {
-            way
-            for way, size in zip((first, second), tensor.shape[1:], strict=True)
-            if size == hidden
-        }
-        fits &= by_size or fits
+        sizes = {first: tensor.shape[1], second: tensor.shape[2]}
+        fits &= {way for way, size in sizes.items() if size == hidden} or fits
     gate_up, down = (others.get(f"{module}.{name}_proj") for name in ("gate_up", "down"))
     if gate_up and down and len(gate_up.shape) == len(down.shape) == 3:
         _, a, b = down.shape
@@ -63,10 +59,9 @@ def as_fused(tensor: Tensor, rules: Rules, others: Mapping[str, Tensor]) -> Fuse
     parts = tuple(rules.experts.names[place] for place in _HOLDS[last])
     fused = Fused(tensor, fits == {"in_out"}, module, parts)
     if len(fits) != 1 or fused.shape[0] % len(parts):
+        either = len(fits) > 1
         problem = (
-            "could be stored either way round"
-            if len(fits) > 1
-            else "is not stored as its family's are"
+            "could be stored either way round" if either else "is not stored as its family's are"
         )
         raise Fp8ConvertError(
             f"{tensor.name} {list(tensor.shape)} {problem}. Check it against the config, or give "

@@ -1,15 +1,11 @@
-"""What a tensor's name says, and the patterns that select names."""
+"""What a tensor's name says."""
 
 import re
-from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import islice
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _LAYER = re.compile(r"(?:^|\.)(?:layers|blocks|h)\.(\d{1,6})\.")
-_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
-_MOST_ALTERNATIVES = 1000
 
 
 def module_of(name: str) -> str:
@@ -61,39 +57,3 @@ def replace_parts(name: str, old: str, new: str) -> str:
     if old.startswith("^"):
         return new + name[len(old) - 1 :] if f"{name}.".startswith(f"{old[1:]}.") else name
     return f".{name}.".replace(f".{old}.", f".{new}.", 1)[1:-1]
-
-
-class Patterns:
-    """Globs, each of which matches any run of whole dotted parts of a name.
-
-    `{a,b}` is a choice, and a leading `^` holds a glob to the start of the name.
-    """
-
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self.patterns = tuple(patterns)
-        globs = (
-            f".{glob[1:]}.*" if glob.startswith("^") else f"*.{glob}.*"
-            for pattern in self.patterns
-            for glob in islice(_expand(pattern.strip(".")), _MOST_ALTERNATIVES)
-        )
-        self._texts, self._globs = [], []
-        for glob in globs:
-            # Most need no regular expression, and compiling them all would slow a small conversion.
-            if plain := re.fullmatch(r"\*(\.[^*?[]*\.)\*|\*\.\*(\w+)\*\.\*", glob):
-                self._texts.append(plain[1] or plain[2])
-            else:
-                self._globs.append(glob)
-
-    def __call__(self, name: str) -> bool:
-        dotted = f".{name}."
-        return any(text in dotted for text in self._texts) or any(
-            fnmatchcase(dotted, glob) for glob in self._globs
-        )
-
-
-def _expand(pattern: str) -> Iterator[str]:
-    if found := _BRACES.search(pattern):
-        for choice in found[1].split(","):
-            yield from _expand(pattern[: found.start()] + choice + pattern[found.end() :])
-    else:
-        yield pattern

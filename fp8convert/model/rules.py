@@ -6,20 +6,16 @@ mistake costs some space, while one that is quantized by mistake breaks the mode
 
 import json
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from fp8convert.checkpoint.documents import Document
 from fp8convert.checkpoint.header import Tensor
-from fp8convert.errors import Fp8ConvertError
 from fp8convert.model.architecture import Architecture
-from fp8convert.model.names import Patterns, module_of, template_of
-
-_LAYOUTS = ("split", "out_in", "in_out", "keep")
+from fp8convert.model.names import module_of, template_of
+from fp8convert.model.patterns import Patterns
 
 
 class Role(Enum):
@@ -44,7 +40,7 @@ class Experts:
     """How a family's fused experts are stored, and how they are written for engines."""
 
     stored: str = "out_in"  # out_in, in_out or either
-    write: str = "split"  # one of _LAYOUTS
+    write: str = "split"  # split, out_in, in_out or keep
     write_for: dict[str, str] = field(default_factory=dict)  # by engine
     names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # of one expert's modules
     interleaved: bool = False  # gate's and up's rows take turns, which nothing here undoes
@@ -120,38 +116,3 @@ def _built_in() -> tuple[Document, dict[str, Document]]:
     data = json.loads(Path(__file__).with_name("families.json").read_bytes())
     families = {name: rules for names, rules in data["families"].items() for name in names.split()}
     return data["general"], families
-
-
-def check_rules(rules: Document, label: str) -> Document:
-    """A user's rules, if they have the form of a family's."""
-
-    def texts(value: Any) -> bool:
-        return isinstance(value, list) and all(isinstance(text, str) and text for text in value)
-
-    def table(value: Any, check: Any = lambda text: texts([text])) -> bool:
-        return isinstance(value, dict) and all(map(check, value.values()))
-
-    experts: dict[str, tuple[Callable[[Any], bool], str]] = {
-        "stored": (lambda v: v in ("out_in", "in_out", "either"), "out_in, in_out or either"),
-        "write": (lambda v: v in _LAYOUTS, " or ".join(_LAYOUTS)),
-        "write_for": (lambda v: table(v, _LAYOUTS.__contains__), "a layout for each engine"),
-        "names": (lambda v: texts(v) and len(set(v)) == len(v) == 3, "three names: gate, up, down"),
-    }
-    top: dict[str, tuple[Callable[[Any], bool], str]] = {
-        "keep": (lambda v: texts(v) or table(v, texts), "a list of patterns"),
-        "quantize": (texts, "a list of patterns"),
-        "must_list": (texts, "a list of patterns"),
-        "experts": (lambda v: isinstance(v, dict), "an object"),
-        "rename": (table, "an object of names"),
-        "spellings": (table, "an object of names"),
-    }
-    for given, forms in (rules, top), (rules.get("experts", {}), experts):
-        for key, value in given.items():
-            if key not in forms:
-                raise Fp8ConvertError(
-                    f"{label} has the unknown key '{key}'. Use {', '.join(forms)}."
-                )
-            is_right, form = forms[key]
-            if not is_right(value):
-                raise Fp8ConvertError(f"In {label}, '{key}' is wrong. Give {form}.")
-    return rules

@@ -4,7 +4,6 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import yaml
 
@@ -51,29 +50,21 @@ def write_card(source_card: bytes, facts: Facts) -> bytes:
     kept = [code(name) for name in facts.kept[:_MOST_KEPT_NAMED]]
     kept += ["others"] * (len(facts.kept) > _MOST_KEPT_NAMED)
     serve = [_SERVE[engine] for engine in facts.engines if engine in _SERVE]
-    sections = [
-        f"# {code(base or origin.name)} in FP8",
-        "\n".join(
-            (
-                f"- **Weights:** e4m3, with one {choices['scale_dtype']} scale for each {group}, "
-                f"in the {choices['format']} format.",
-                f"- **Recipe:** {code(choices['recipe'])}: {code(facts.formula)}.",
-                f"- **Kept as they were:** {', '.join(['norms', 'biases', *kept])}.",
-                f"- **Size:** {format_size(facts.output_bytes)}, from "
-                f"{format_size(facts.source_bytes)}.",
-                f"- **Engines that should load it:** {', '.join(facts.engines) or 'none'}.",
-            )
-        ),
-        *["## Serving", code("\n".join(serve), block=True)] * bool(serve),
-        "## Reproducing it",
-        code(
-            shlex.join(["fp8convert", "convert", source, "DST", *flags_of(choices)]).replace(
-                "\n", r"\n"
-            ),
-            block=True,
-        ),
-        *["---", "## The source's card", own_text] * bool(own_text),
-    ]
+    command = shlex.join(["fp8convert", "convert", source, "DST", *flags_of(choices)])
+    summary = (
+        f"- **Weights:** e4m3, with one {choices['scale_dtype']} scale for each {group}, "
+        f"in the {choices['format']} format.\n"
+        f"- **Recipe:** {code(choices['recipe'])}: {code(facts.formula)}.\n"
+        f"- **Kept as they were:** {', '.join(['norms', 'biases', *kept])}.\n"
+        f"- **Size:** {format_size(facts.output_bytes)}, from {format_size(facts.source_bytes)}.\n"
+        f"- **Engines that should load it:** {', '.join(facts.engines) or 'none'}."
+    )
+    sections = [f"# {code(base or origin.name)} in FP8", summary]
+    if serve:
+        sections += "## Serving", code("\n".join(serve), block=True)
+    sections += "## Reproducing it", code(command.replace("\n", r"\n"), block=True)
+    if own_text:
+        sections += "---", "## The source's card", own_text
     return _joined(metadata, sections)
 
 
@@ -105,21 +96,19 @@ def _joined(metadata: Document, sections: Sequence[str]) -> bytes:
 def _split(card: bytes) -> tuple[Document, str]:
     """The metadata to keep, and the text below it."""
     text = decode_text(card)
-    metadata: Any = {}
-    if found := _FRONT_MATTER.match(text):
-        try:
-            # Every value stays text: `no` is a language, not a boolean.
-            metadata = yaml.load(found[1] or "", yaml.BaseLoader)
-        except (yaml.YAMLError, RecursionError):
-            found = None  # it goes below, as it is
-    keys = (
-        [key for key in metadata if key in _KEPT_KEYS.split() or str(key).startswith("extra_gated")]
-        if isinstance(metadata, dict)
-        else []
-    )
-    return {key: metadata[key] for key in keys if metadata[key]}, text[
-        found.end() if found else 0 :
-    ].strip()
+    if not (found := _FRONT_MATTER.match(text)):
+        return {}, text.strip()
+    try:
+        # Every value stays text: `no` is a language, not a boolean.
+        metadata = yaml.load(found[1] or "", yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        return {}, text.strip()  # it goes below, as it is
+    kept = {
+        key: value
+        for key, value in (metadata.items() if isinstance(metadata, dict) else ())
+        if value and (key in _KEPT_KEYS.split() or str(key).startswith("extra_gated"))
+    }
+    return kept, text[found.end() :].strip()
 
 
 def _as_list(value: object) -> list[str]:

@@ -10,11 +10,7 @@ from fp8convert.engines.parallel import Linear
 from fp8convert.engines.skip_list import write_skip_list
 from fp8convert.engines.support import Judge
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.formats.config import (
-    FORMATS,
-    with_bf16_dtype,
-    with_quantization,
-)
+from fp8convert.formats.config import FORMATS, with_bf16_dtype, with_quantization
 from fp8convert.formats.declared import FP8, Declared
 from fp8convert.formats.inventory import CODES, KV_TENSOR, Inventory
 from fp8convert.model.cleaning import clean
@@ -28,7 +24,8 @@ from fp8convert.planning.choices import Choices
 from fp8convert.planning.manifest import record_choices
 from fp8convert.planning.plan import Plan
 from fp8convert.planning.remarks import ask_engines, remarks_on
-from fp8convert.planning.selection import Decision, Selector, check_selection, refuse_quantized
+from fp8convert.planning.review import check_selection, refuse_quantized, surprises_in
+from fp8convert.planning.selection import Decision, Selector
 from fp8convert.planning.shards import Unit, copied, plan_files
 from fp8convert.planning.target import choose_format
 from fp8convert.planning.units import Units
@@ -50,12 +47,13 @@ class Conversion:
 
 
 def plan_conversion(source: Source, choices: Choices) -> Conversion:
-    rules, label = Rules(source.config, choices.rules), source.origin.name
+    rules = Rules(source.config, choices.rules)
     source = clean(source, rules)
     tensors, dropped = _usable_tensors(source, rules, choices)
     selector = Selector(rules, choices)
     decisions = selector.decide(tensors)
-    notes = [*source.notes, *check_selection(decisions, choices, label)]
+    check_selection(decisions, choices, source.origin.name)
+    notes = [*source.notes, *surprises_in(decisions)]
 
     linears = list(_linears(decisions))
     choices, format_notes = choose_format(choices, routed=any(linear.routed for linear in linears))
@@ -73,32 +71,22 @@ def plan_conversion(source: Source, choices: Choices) -> Conversion:
         restored, like_notes = like.compare_names(
             tensors, choices.like, rules.architecture, choices.restore_mtp
         )
-        notes += like.cache_note(choices.like, choices.kv_cache)
         units += _restored_units(restored, choices.like, block, maker.scale_dtype)
-        notes += like_notes
+        notes += [*like.cache_note(choices.like, choices.kv_cache), *like_notes]
     files = plan_files(units, source.side_files, choices.max_shard_size)
 
     outputs = [unit.outputs[0] for unit in units]
     config = with_quantization(source.config, _quantization_config(outputs, rules, choices, block))
     config = with_bf16_dtype(config) if choices.round_to_bf16 else config
-    firsts = [
-        t for unit in units if not is_later_expert(unit.outputs[0].name) for t in unit.outputs
-    ]
-    written = Inventory(Source(source.origin, {"": firsts}, config, {}), choices.rules)
-    judge = Judge(written, written.declared or Declared(FP8, block))
+    judge = _judge_of(units, source, config, choices, block)
     loading, engine_notes = ask_engines(judge, choices)
 
     recorded = record_choices(choices, block)
-    kept = (
-        d.tensor.name
-        for d in decisions
-        if not d.quantize and d.verdict.role is not Role.OTHER and "norm" not in d.why
-    )
     facts = card.Facts(
         source.origin,
         recorded,
         choices.recipe.arithmetic.formula,
-        kept=in_order({module_of(template_of(name)) for name in kept}),
+        kept=_kinds_kept(decisions),
         source_bytes=sum(tensor.size for tensor in tensors),
         output_bytes=sum(file.size for file in files if file.name.endswith(".safetensors")),
         engines=loading,
@@ -121,10 +109,10 @@ def _usable_tensors(
         else:
             refuse_quantized(tensor, source.origin.name)
             tensors.append(tensor)
-    for _, text in missing_parts(tensors, rules):
+    if missing := next(missing_parts(tensors, rules), None):
         raise Fp8ConvertError(
-            f"{source.origin.name} is not a whole model. {text} Save it again from every rank, or "
-            "correct its config.json."
+            f"{source.origin.name} is not a whole model. {missing[1]} Save it again from every "
+            "rank, or correct its config.json."
         )
     return tensors, dropped
 
@@ -134,11 +122,28 @@ def _linears(decisions: Sequence[Decision]) -> Iterator[Linear]:
     for tensor, quantize, _, _, _, fused in decisions:
         if quantize and fused:
             rows, cols = fused.shape
-            yield Linear(
-                f"{fused.module}.0.{fused.parts[0]}.weight", rows // len(fused.parts), cols, True
-            )
+            name = f"{fused.module}.0.{fused.parts[0]}.weight"
+            yield Linear(name, rows // len(fused.parts), cols, routed=True)
         elif quantize and not is_later_expert(tensor.name):
             yield Linear(tensor.name, tensor.shape[0], tensor.shape[1], ".experts." in tensor.name)
+
+
+def _judge_of(
+    units: Sequence[Unit], source: Source, config: Document, choices: Choices, block: Block
+) -> Judge:
+    """Of the output, in which a layer's first expert stands for all."""
+    firsts = [
+        t for unit in units if not is_later_expert(unit.outputs[0].name) for t in unit.outputs
+    ]
+    written = Inventory(Source(source.origin, {"": firsts}, config, {}), choices.rules)
+    return Judge(written, written.declared or Declared(FP8, block))
+
+
+def _kinds_kept(decisions: Sequence[Decision]) -> list[str]:
+    matrices = (d for d in decisions if not d.quantize and d.verdict.role is not Role.OTHER)
+    return in_order(
+        {module_of(template_of(d.tensor.name)) for d in matrices if "norm" not in d.why}
+    )
 
 
 def _restored_units(
@@ -168,11 +173,8 @@ def _quantization_config(
     if reference and choices.restore_mtp and reference.declared:
         powers &= reference.declared.powers_of_two  # the label would round restored float scales
     ours = FORMATS[format].write(Declared(format, block, powers, skipped, choices.kv_cache))
-    if (
-        not reference
-        or not reference.declared
-        or (reference.declared.format, reference.block) != (format, block)
-    ):
+    declared = reference.declared if reference else None
+    if not (reference and declared) or (declared.format, declared.block) != (format, block):
         return ours
     theirs = like.precisions_of(reference)
     matrices = (tensor for tensor in outputs if len(tensor.shape) > 1 and is_weight(tensor.name))

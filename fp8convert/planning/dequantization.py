@@ -6,12 +6,7 @@ from functools import cache, partial
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.config import with_quantization
-from fp8convert.formats.inventory import (
-    CODES,
-    SCALE_DTYPES,
-    Inventory,
-    is_of_activations,
-)
+from fp8convert.formats.inventory import CODES, SCALE_DTYPES, Inventory, is_of_activations
 from fp8convert.messages import Note, some
 from fp8convert.planning.card import source_card_of
 from fp8convert.planning.jobs import Job, Recode
@@ -36,15 +31,13 @@ def plan_dequantization(model: Inventory, max_shard_size: int | None) -> Plan:
             dropped.append(name)
         else:
             units.append(copied(tensor))
-    notes = [Note(f"Dropped, as scales of activations or of a KV cache: {some(dropped)}.")] * bool(
-        dropped
-    )
+    notes = list(source.notes)
+    if dropped:
+        notes.append(Note(f"Dropped, as scales of activations or of a KV cache: {some(dropped)}."))
     files = plan_files(units, source.side_files, max_shard_size)
     config = with_quantization(source.config, None)
     choices = {"dequantize": True} | ({"max_shard_size": max_shard_size} if max_shard_size else {})
-    return Plan.of(
-        files, source_card_of(source.card), config, source.origin, choices, [*source.notes, *notes]
-    )
+    return Plan.of(files, source_card_of(source.card), config, source.origin, choices, notes)
 
 
 def _jobs(model: Inventory, tensor: Tensor, output: Tensor) -> Iterator[Job]:

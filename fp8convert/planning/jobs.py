@@ -7,7 +7,6 @@ from functools import cached_property
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.matrix import Matrix
 from fp8convert.quant.backend import Dtype, Kernel
-from fp8convert.quant.blocks import CHANNEL, TENSOR
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +47,8 @@ class Recode:
         scales_dtype: Dtype | None = None,
     ) -> "Recode":
         """A square block is the same either way round, so the job follows the stored rows."""
-        if (
-            codes if kernel.inverse else weights
-        ).transposed and kernel.block.rows == kernel.block.cols:
+        stored = codes if kernel.inverse else weights
+        if stored.transposed and kernel.block.rows == kernel.block.cols:
             weights, codes, scales = weights.transpose(), codes.transpose(), scales.transpose()
         return cls(tensor, kernel, weights, codes, scales, scales_dtype)
 
@@ -64,13 +62,6 @@ class Recode:
 
 
 Job = Copy | Recode
-
-
-def kernel_to_run(kernel: Kernel) -> Kernel:
-    """No kernel quantizes a whole tensor as one block. Its rows do, once its amax is known."""
-    if kernel.block == TENSOR and not kernel.inverse:
-        return Kernel(kernel.dtype, CHANNEL, kernel.arithmetic)
-    return kernel
 
 
 @dataclass(frozen=True)

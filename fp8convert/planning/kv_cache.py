@@ -51,8 +51,7 @@ def check_kv_choice(choices: Choices) -> list[Note]:
     if choices.format != FP8 or (choices.block or PORTABLE).scheme != "block":
         raise Fp8ConvertError(
             "A dynamic KV cache is FastDeploy's, which loads only --format fp8 with --scheme "
-            "block. "
-            "Choose those, or use --kv-cache static."
+            "block. Choose those, or use --kv-cache static."
         )
     text = (
         "The dynamic KV cache is for FastDeploy; other engines' FP8 caches would use a scale of "
@@ -100,9 +99,8 @@ def parse_kv_scales(values: Document, label: str) -> KvScales:
 def static_units(tensors: Sequence[Tensor], rules: Rules, choices: Choices) -> list[Unit]:
     heads, engine, units, missing = rules.architecture.kv_heads, choices.engine_name, [], []
     last = max(layer_of(tensor.name) or 0 for tensor in tensors)
-    if beyond := [
-        layer for layer in choices.kv_scales or () if layer > last + 1
-    ]:  # but an MTP layer
+    # One layer more is a multi-token-prediction layer.
+    if beyond := [layer for layer in choices.kv_scales or () if layer > last + 1]:
         raise Fp8ConvertError(
             f"There are KV cache scales for layer {max(beyond)}, and the model ends at {last}. "
             "Give this model's scales."
@@ -118,8 +116,7 @@ def static_units(tensors: Sequence[Tensor], rules: Rules, choices: Choices) -> l
             if len(given) not in (1, heads or len(given)):
                 raise Fp8ConvertError(
                     f"{module}.{kind}_scale has {len(given)} values, and the model {heads} KV "
-                    "heads. "
-                    "Give one value, or one for each head."
+                    "heads. Give one value, or one for each head."
                 )
             if engine == "fastdeploy":
                 # Its loader inverts this to 448 / amax, the multiplier that it keeps for each head.

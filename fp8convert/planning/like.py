@@ -2,16 +2,21 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fp8convert.checkpoint.documents import Document
 from fp8convert.checkpoint.header import Tensor
+from fp8convert.engines.engines import ENGINES
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.inventory import CODES, KV_TENSOR, SCALE_DTYPES, Inventory
 from fp8convert.messages import Note, some
 from fp8convert.model.architecture import Architecture
 from fp8convert.model.fusions import precision_group
 from fp8convert.model.names import experts_module, in_order
+from fp8convert.planning.choices import Choices
 from fp8convert.quant.arithmetic import ScaleDtype
+from fp8convert.quant.blocks import MX, PORTABLE, TENSOR, Block
+from fp8convert.quant.naming import choose_recipe
 
 
 def fault_of_reference(reference: Inventory) -> str | None:
@@ -47,6 +52,22 @@ def scale_dtype_of(reference: Inventory) -> ScaleDtype:
 def assumed_recipe(dtype: ScaleDtype, powers_of_two: bool) -> str:
     """Scales alone cannot tell the float recipes apart."""
     return "ue8m0" if powers_of_two else "qwen" if dtype is ScaleDtype.BF16 else "float"
+
+
+def choices_like(
+    reference: Inventory, asked: Choices, name: str, block: Block | None, dtype: ScaleDtype | None
+) -> Choices:
+    """With the recipe `name`, and the reference's scale dtype and format where those fit it."""
+    theirs, format, engine = scale_dtype_of(reference), asked.format, asked.engine
+    if block != MX and theirs in choose_recipe(name, block, None)[0].arithmetic.exact_dtypes:
+        dtype = dtype or theirs
+    recipe, block = choose_recipe(name, block, dtype)
+    if reference.declared and (block or PORTABLE).scheme == reference.block.scheme:
+        format = format or reference.declared.format
+    inverse = any(scales.name.endswith("_inv") for scales in reference.scale_of.values())
+    if inverse and block == TENSOR == reference.block:
+        engine = engine or ENGINES["transformers"]  # no other has a tensor's scale under that name
+    return replace(asked, recipe=recipe, block=block, format=format, engine=engine, like=reference)
 
 
 def compare_names(
@@ -93,10 +114,8 @@ def compare_names(
 def cache_note(reference: Inventory, ours: str | None) -> list[Note]:
     scales = any(map(KV_TENSOR.search, reference.tensors))
     theirs = (reference.declared and reference.declared.kv_cache) or ("static" if scales else None)
-    text = (
-        f"{reference.source.origin.name} has a {theirs} KV cache, and the output none; see "
-        "--kv-cache."
-    )
+    label = reference.source.origin.name
+    text = f"{label} has a {theirs} KV cache, and the output none; see --kv-cache."
     return [Note(text, warning=True)] if theirs and not ours else []
 
 

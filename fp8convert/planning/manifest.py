@@ -65,9 +65,6 @@ def flags_of(choices: Document) -> list[str]:
         elif value is True:
             flags.append(flag)
         else:
-            flags += [
-                word
-                for v in (value if isinstance(value, list) else [value])
-                for word in (flag, str(v))
-            ]
+            for one in value if isinstance(value, list) else [value]:
+                flags += flag, str(one)
     return flags

@@ -26,15 +26,11 @@ class Plan:
         choices: Document,
         notes: Sequence[Note],
     ) -> "Plan":
-        files = [*files, *[OutputFile.of(CARD, card)] * bool(card)]
-        manifest = build_manifest(
-            origin, choices, [*(file.name for file in files), MANIFEST, CONFIG]
-        )
-        files += [
-            OutputFile.of(name, render_document(document))
-            for name, document in ((MANIFEST, manifest), (CONFIG, config))
-        ]
-        return cls(tuple(files), manifest, tuple(notes))
+        files = [*files, OutputFile.of(CARD, card)] if card else files
+        manifest = build_manifest(origin, choices, [*(f.name for f in files), MANIFEST, CONFIG])
+        documents = {MANIFEST: manifest, CONFIG: config}
+        last = (OutputFile.of(name, render_document(one)) for name, one in documents.items())
+        return cls((*files, *last), manifest, tuple(notes))
 
     @property
     def source_files(self) -> list[str]:

@@ -8,9 +8,7 @@ from fp8convert.checkpoint.source import Source
 from fp8convert.engines.engines import ENGINES
 from fp8convert.engines.support import Cause, Judge
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.formats.config import (
-    quantization_config,
-)
+from fp8convert.formats.config import quantization_config
 from fp8convert.formats.declared import KEY
 from fp8convert.messages import Note, some
 from fp8convert.model.completeness import gaps_in_layers
@@ -31,11 +29,8 @@ def ask_engines(judge: Judge, choices: Choices) -> tuple[list[str], list[Note]]:
             continue
         cause, text, _ = obstacles[0]
         if engine is choices.engine and cause is not Cause.SHAPE:
-            step = (
-                "Keep or quantize both modules"
-                if cause is Cause.SKIP_LIST
-                else "Change that choice"
-            )
+            listed = cause is Cause.SKIP_LIST
+            step = "Keep or quantize both modules" if listed else "Change that choice"
             raise Fp8ConvertError(
                 f"{engine.name} would not load the output: {text}. {step}, or drop --engine."
             )
@@ -64,11 +59,8 @@ def remarks_on(
             f"No rules name the family '{family}', so general ones choose the weights. "
             "`fp8convert plan` marks each guess, and --rules corrects them."
         )
-    if (
-        rules.release_scales == "float"
-        and choices.recipe.name == DEFAULT_RECIPE
-        and not choices.like
-    ):
+    by_default = choices.recipe.name == DEFAULT_RECIPE and not choices.like
+    if by_default and rules.release_scales == "float":
         yield Note(
             "This family's FP8 releases have float scales; to match one, add --like RELEASE."
         )

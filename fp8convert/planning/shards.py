@@ -63,11 +63,10 @@ def _group(units: Iterable[Unit], max_size: int | None) -> Iterator[list[Unit]]:
         # As if every unit were a weight and its scales.
         entries = 2 * (len(unit.outputs[0].name.encode()) + 110)
         unit_size = sum(tensor.size for tensor in unit.outputs) + entries if max_size else 0
-        full = (
-            size + unit_size > max_size
-            if max_size
-            else group and unit.source not in ("", group[0].source)
-        )
+        if max_size:
+            full = size + unit_size > max_size
+        else:
+            full = bool(group) and unit.source not in ("", group[0].source)
         if group and (full or header + entries > MAX_OUTPUT_HEADER_BYTES):
             yield group
             group, header, size = [], 0, 0

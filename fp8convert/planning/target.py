@@ -26,19 +26,16 @@ def choose_format(choices: Choices, routed: bool) -> tuple[Choices, list[Note]]:
     asked = [choices.format] if choices.format else list(FORMATS)
     format = next((format for format in asked if loads(format, block, e8m0)), None)
     if format is None:
+        fp32 = "--scale-dtype fp32"
         nearest = (
-            *(("--scale-dtype fp32", format, block, False) for format in asked),
-            *((f"--format {format}", format, block, e8m0) for format in FORMATS),
-            *(
-                (f"--format {format} --scale-dtype fp32", format, block, False)
-                for format in FORMATS
-            ),
-            (f"--scheme block --format {FP8}{' --scale-dtype fp32' * e8m0}", FP8, PORTABLE, False),
+            *(fp32 for one in asked if loads(one, block, False)),
+            *(f"--format {one}" for one in FORMATS if loads(one, block, e8m0)),
+            *(f"--format {one} {fp32}" for one in FORMATS if loads(one, block, False)),
+            f"--scheme block --format {FP8}" + (f" {fp32}" if e8m0 else ""),
         )
-        flags = next(flags for flags, *combination in nearest if loads(*combination))  # type: ignore[arg-type]
         raise Fp8ConvertError(
             f"{_subject(engine)} the {block.scheme} scheme{' with e8m0 scales' * e8m0} in the "
-            f"{' or the '.join(asked)} format. The nearest that loads is {flags}."
+            f"{' or the '.join(asked)} format. The nearest that loads is {nearest[0]}."
         )
     notes = []
     if format != asked[0]:

@@ -67,16 +67,13 @@ class Units:
 
     def _fused(self, fused: Fused) -> Unit:
         tensor, written = fused.tensor, fused._replace(in_out=self._layout == "in_out")
-        count, kernel, way = (
-            tensor.shape[0],
-            self._kernels[tensor.dtype],
-            -1 if written.in_out else 1,
-        )
+        count, kernel = tensor.shape[0], self._kernels[tensor.dtype]
 
         def fill(codes: Tensor, scales: Tensor) -> Iterator[Job]:
             for index in range(count):
                 outputs = written.expert(index, codes), written.expert(index, scales)
                 yield Recode.of(tensor, kernel, fused.expert(index), *outputs)
 
+        way = -1 if written.in_out else 1
         shape, grid = fused.shape[::way], self._block.grid(*fused.shape)[::way]
         return Unit(self._outputs(tensor.name, (count, *shape), (count, *grid)), fill, tensor.file)

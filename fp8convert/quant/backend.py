@@ -1,7 +1,7 @@
 """The interface that the reference, the CPU and CUDA share."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache, cached_property
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp8convert.quant.arithmetic import Arithmetic, ScaleDtype, ScaleRule
-from fp8convert.quant.blocks import Block
+from fp8convert.quant.blocks import CHANNEL, TENSOR, Block
 
 # numpy has no bf16, so weights and scales travel as unsigned integers that hold their bits.
 Bits = NDArray[np.unsignedinteger[Any]]
@@ -40,12 +40,9 @@ class Dtype(IntEnum):
     @cache
     def bits_above(self, value: float) -> int:
         """Bits of a magnitude that is no less than `value`."""
-        number = (
-            np.float16(value).view(np.uint16)
-            if self is Dtype.F16
-            else np.float32(value).view(np.uint32)
-        )
-        return (int(number) >> 16 * (self is Dtype.BF16)) + 1
+        if self is Dtype.F16:
+            return int(np.float16(value).view(np.uint16)) + 1
+        return (int(np.float32(value).view(np.uint32)) >> ScaleDtype(self.bits.itemsize).shift) + 1
 
     def widen(self, bits: Bits) -> NDArray[np.float32]:
         if self is Dtype.F16:
@@ -73,6 +70,11 @@ class Kernel:
         return cls(dtype, block, Arithmetic(ScaleRule.QUOTIENT, scale_dtype=scale_dtype), True)
 
     @property
+    def runnable(self) -> "Kernel":
+        """No kernel quantizes a whole tensor as one block. Its rows do, once its amax is known."""
+        return replace(self, block=CHANNEL) if self.block == TENSOR and not self.inverse else self
+
+    @property
     def scale_bits(self) -> np.dtype[np.unsignedinteger[Any]]:
         return self.arithmetic.scale_dtype.bits
 
@@ -97,7 +99,7 @@ class Backend(ABC):
 
         All three arrays are 2-D, C-contiguous and not empty. A block with a NaN or an infinity gets
         a NaN scale and arbitrary codes. A block that is larger than one call goes through a CHANNEL
-        kernel piece by piece, with its `amax`; so no kernel quantizes a TENSOR block.
+        kernel piece by piece, with its `amax`.
         """
 
     def quantize(

@@ -79,10 +79,9 @@ def open_backends(
         if size < GPU_WORTHWHILE_BYTES:
             limit = format_size(GPU_WORTHWHILE_BYTES)
             return [open_cpu()], f"Below {limit}, a GPU would not repay its start-up."
+        reason = "The source is large enough to hide the GPU's start-up."
         try:
-            return open_cuda(
-                kernels, device
-            ), "The source is large enough to hide the GPU's start-up."
+            return open_cuda(kernels, device), reason
         except Fp8ConvertError as error:
             return [open_cpu()], f"No GPU is usable. {error}"
     reason = "Chosen with --device."

@@ -51,32 +51,20 @@ class _Side(ctypes.Structure):
 def measurer(version: str | None = None) -> Callable[[Side, Side], Measures]:
     """With that version of the CPU kernel, or the fastest, or none if there is none."""
     version = version or next(iter(runnable_versions()), None)
-    return (
-        partial(_measure, getattr(library(), f"fp8_measure_{version}"))
-        if version
-        else measure_slowly
-    )
+    if not version:
+        return measure_slowly
+    return partial(_measure, getattr(library(), f"fp8_measure_{version}"))
 
 
-def _measure(function: Any, *sides: Side) -> Measures:
+def _measure(function: Any, a: Side, b: Side) -> Measures:
     measures = Measures()
-    packed = (
-        _Side(
-            s.values.ctypes.data,
-            None if s.scales is None else s.scales.ctypes.data,
-            s.dtype,
-            *s.block,
-            s.relative,
-            s.absolute,
-        )
-        for s in sides
-    )
-    function(
-        *map(ctypes.byref, packed),
-        *map(ctypes.c_int64, sides[0].values.shape),
-        ctypes.byref(measures),
-    )
+    function(_packed(a), _packed(b), *map(ctypes.c_int64, a.values.shape), ctypes.byref(measures))
     return measures
+
+
+def _packed(side: Side) -> Any:
+    arrays = side.values.ctypes.data, None if side.scales is None else side.scales.ctypes.data
+    return ctypes.byref(_Side(*arrays, side.dtype, *side.block, side.relative, side.absolute))
 
 
 @np.errstate(all="ignore")

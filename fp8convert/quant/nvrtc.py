@@ -10,6 +10,7 @@ from typing import Any
 import cuda.bindings
 
 from fp8convert.errors import Fp8ConvertError, explained
+from fp8convert.paths import expand
 from fp8convert.quant.backend import Kernel
 from fp8convert.quant.blocks import WHOLE
 from fp8convert.quant.installed import kernels_folder
@@ -79,7 +80,7 @@ def cubin(variant: Variant) -> bytes:
         )
     options = [f"--gpu-architecture=sm_{variant.arch}", "--std=c++17", *_EXACT, *variant.macros]
     key = hashlib.sha256(repr((source, headers, options, cuda.bindings.__version__)).encode())
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    cache = os.environ.get("XDG_CACHE_HOME") or expand("~/.cache")
     path = Path(cache, "fp8convert", f"{key.hexdigest()[:32]}.kernel")
 
     # The driver may crash on damaged code, so a file starts with the digest of the rest. That also

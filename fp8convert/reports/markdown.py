@@ -11,15 +11,13 @@ def render(result: DiffResult) -> str:
     parts = [
         f"## fp8convert diff: {headline(result)}",
         f"A is {code(result.a)}, and B is {code(result.b)}. {result.summary}",
-        *[f"Tensors: {counts(result)}."] * bool(result.tensors),
     ]
+    if result.tensors:
+        parts.append(f"Tensors: {counts(result)}.")
     for explanation in result.explanations:
         parts += [code(explanation.text) if "=" in explanation.text else explanation.text]
-        parts += (
-            [code(explanation.command.replace("\n", r"\n"), block=True)]
-            if explanation.command
-            else []
-        )
+        if explanation.command:
+            parts.append(code(explanation.command.replace("\n", r"\n"), block=True))
     if structure := result.structure:
         lines = "\n".join(one.text.replace("\n", r"\n") for one in structure[:_MOST_ROWS])
         parts += [f"### Structure{_shown(len(structure))}", code(lines, block=True)]

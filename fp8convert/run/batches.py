@@ -5,9 +5,10 @@ each, and on Python between them.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fp8convert.checkpoint.matrix import Matrix
 from fp8convert.planning.jobs import Job, Recode
@@ -34,22 +35,13 @@ class BatchStrip(NamedTuple):
         first, last, kernel = self.jobs[0], self.jobs[-1], self.jobs[0].kernel
         to_codes, to_scales = _joined(first.codes, last.codes), _joined(first.scales, last.scales)
         weights = work.read(self.reads[0])
-        codes, scales = (
-            work.array(to_codes.shape, np.uint8),
-            work.array(to_scales.shape, kernel.scale_bits),
-        )
+        codes = work.array(to_codes.shape, np.uint8)
+        scales = work.array(to_scales.shape, kernel.scale_bits)
         pieces = []
         for job in self.jobs:
-            shape, grid = job.weights.shape, job.scales.shape
-            own = np.ndarray(
-                shape, weights.dtype, weights, job.weights.offset - first.weights.offset
-            )
-            work.backend.run(
-                kernel,
-                own,
-                np.ndarray(shape, np.uint8, codes, job.codes.offset - first.codes.offset),
-                np.ndarray(grid, scales.dtype, scales, job.scales.offset - first.scales.offset),
-            )
+            own = _part(weights, first.weights, job.weights)
+            outputs = _part(codes, first.codes, job.codes), _part(scales, first.scales, job.scales)
+            work.backend.run(kernel, own, *outputs)
             note_if_alive(job, own, self.alive)
             pieces.append(own)
         if scales.max() >= kernel.arithmetic.scale_dtype.infinity:
@@ -62,6 +54,10 @@ class BatchStrip(NamedTuple):
 def _joined(first: Matrix, last: Matrix) -> Matrix:
     count = (last.offset + last.size - first.offset) // first.itemsize
     return Matrix(first.file, first.offset, first.itemsize, 1, count, count)
+
+
+def _part(joined: NDArray[Any], first: Matrix, matrix: Matrix) -> NDArray[Any]:
+    return np.ndarray(matrix.shape, joined.dtype, joined, matrix.offset - first.offset)
 
 
 def cut_all(jobs: Iterable[Job], budget: Budget, alive: set[int]) -> Iterator[Strip]:
@@ -87,12 +83,9 @@ def cut_all(jobs: Iterable[Job], budget: Budget, alive: set[int]) -> Iterator[St
 def _is_plain(job: Recode) -> bool:
     """Whether one kernel call turns its stored bytes into its written ones."""
     kernel, weights = job.kernel, job.weights
-    whole_rows = weights.stride == weights.cols >= 16 and not (
-        weights.transposed or job.codes.transposed
-    )
     return (
-        whole_rows
-        and not kernel.inverse
+        weights.stride == weights.cols >= 16
+        and not (weights.transposed or job.codes.transposed or kernel.inverse)
         and kernel.block != TENSOR
         and weights.itemsize == kernel.dtype.bits.itemsize
     )

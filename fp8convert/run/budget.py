@@ -56,9 +56,8 @@ def make_budget(
     """`wanted` is the buffer with which no job is cut across its rows. Where memory is short, whole
     rows for fewer threads are faster than pieces for all.
     """
-    threads = limits.threads or max(
-        usable_cores(), 2 * devices * (devices > 1), _REMOTE_THREADS * bool(remote_bytes)
-    )
+    feeders = 2 * devices if devices > 1 else 1
+    threads = limits.threads or max(usable_cores(), feeders, _REMOTE_THREADS if remote_bytes else 1)
     strip = min(preferred_strip, max(limits.memory // threads, LEAST_MEMORY))
     buffer = min(max(strip, wanted), _LARGEST_BUFFER, limits.memory)
     threads = min(threads, limits.memory // buffer)

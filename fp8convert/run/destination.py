@@ -1,4 +1,4 @@
-"""The output folder: whether it may be used, and the commit that makes it a model.
+"""The output folder, from the claim on it to the commit that makes it a model.
 
 Everything is written into a hidden folder inside it, and moves up only when all of it is whole.
 Until then no loader finds a model there, and an output that is being replaced stays as it was.
@@ -8,7 +8,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import islice, takewhile
+from itertools import takewhile
 from pathlib import Path
 
 from fp8convert.checkpoint.documents import CARD, CONFIG, MANIFEST, Document, render_document
@@ -16,24 +16,19 @@ from fp8convert.checkpoint.joined import JoinedFiles
 from fp8convert.checkpoint.side_files import is_weights
 from fp8convert.checkpoint.writer import Writer, sync_folder
 from fp8convert.errors import BadSource, Fp8ConvertError, explained
-from fp8convert.messages import some
 from fp8convert.planning.jobs import OutputFile
 from fp8convert.planning.plan import Plan
-from fp8convert.run.locks import TURN, my_turn, occupied
+from fp8convert.run.inspection import RECORD, STAGING, Earlier, refuse_overlap
+from fp8convert.run.locks import my_turn, occupied
 from fp8convert.run.ranks import Rank
 from fp8convert.run.record import (
     build_record,
-    differences,
     files_written,
     is_version_1_config,
     read_record,
 )
-from fp8convert.run.targets import Finished, Staging
+from fp8convert.run.targets import Finished, Staging, Target
 from fp8convert.sizes import format_size
-
-STAGING = ".fp8convert-unfinished"
-RECORD = ".record.json"  # in STAGING; no output is hidden
-_HARMLESS = (STAGING, TURN, "lost+found", ".DS_Store")
 
 
 @contextmanager
@@ -44,7 +39,7 @@ def claim(
     with explained(f"write to {path}"), ExitStack() as stack:
         for source in files.members:
             if source.path:
-                _refuse_overlap(path, source.path)
+                refuse_overlap(path, source.path)
         if os.path.lexists(path) and not path.is_dir():
             raise Fp8ConvertError(f"{path} exists and is not a folder. Give a new or empty folder.")
         missing = list(takewhile(lambda folder: not folder.exists(), (path, *path.parents)))
@@ -73,57 +68,24 @@ class Destination:
         self._path, self._plan, self._files, self._shared = path, plan, files, shared
         self._hidden, self._record = path / STAGING, build_record(plan, files)
         self._staging = Staging.of(self._hidden.absolute(), self._record)
-        manifest, record = read_record(path / MANIFEST), read_record(self._hidden / RECORD)
-        self._finished = bool(manifest) and ((path / CONFIG).exists() or not record)
-        # A finished output is compared, never trusted: a model retrained in place looks the same.
-        self.comparing = self._finished and not overwrite
-        self._earlier = self._earlier_files(
-            files_written(manifest) | files_written(record), overwrite
-        )
-        earlier_run = manifest if self._finished else record
-        if earlier_run and not overwrite and (found := differences(earlier_run, self._record)):
-            name, commit = map(earlier_run["source"].get, ("name", "revision"))
-            moved_on = commit and not self._finished and commit != files.origin.revision
-            raise self._taken(
-                some(found), f" To go on with it, read {name}@{commit}." * bool(moved_on)
-            )
+        earlier = Earlier(path)
+        earlier.refuse_other_files({file.name for file in plan.files}, overwrite)
+        if not overwrite:
+            earlier.refuse_other_run(self._record)
+        self._earlier, self._finished = earlier.files(), earlier.finished
+        self._resuming = bool(earlier.record) and self._staging.folder.is_dir()
         self.committed = False
-        self._resuming = bool(record) and self._staging.folder.is_dir()
 
-        self.target: Staging | Finished = self._staging
+        # A finished output is compared, never trusted: a model retrained in place looks the same.
+        self.comparing = earlier.finished and not overwrite
+        self.target: Target = self._staging
         # The manifest was compared above, and the card is the user's to edit.
         self._exempt = {MANIFEST, CARD}
-        if self.comparing and manifest:
-            text = str(self._taken("\0 is missing or differs from what the source gives now"))
+        if self.comparing and earlier.manifest:
+            text = earlier.refusal("\0 is missing or differs from what the source gives now")
             self.target = Finished(path.absolute(), text)
-            if is_version_1_config(path / CONFIG, manifest, plan):
+            if is_version_1_config(path / CONFIG, earlier.manifest, plan):
                 self._exempt.add(CONFIG)
-
-    def _earlier_files(self, written: set[str], overwrite: bool) -> list[str]:
-        """What a conversion wrote here. Only names that were found are ever removed."""
-        outputs = {file.name for file in self._plan.files}
-        # --overwrite works around a user's own files, unless they would mix with the model.
-        tolerant = overwrite and bool(written)
-        in_the_way = (
-            name
-            for name in _contents(self._path)
-            if name not in written
-            and (not tolerant or is_weights(name) or any(_collide(name, o) for o in outputs))
-        )
-        if others := sorted(islice(in_the_way, 100)):
-            hint = "add --overwrite to convert around them, " if written and not overwrite else ""
-            raise Fp8ConvertError(
-                f"{self._path} holds files that no conversion wrote, such as {others[0]}. "
-                f"Move them away, {hint}or give a new or empty folder."
-            )
-        return [name for name in _contents(self._path) if name in written]
-
-    def _taken(self, difference: str, hint: str = "") -> Fp8ConvertError:
-        kind = "a finished" if self._finished else "an unfinished"
-        return Fp8ConvertError(
-            f"{self._path} holds {kind} conversion that is not this one: {difference}. "
-            f"Add --overwrite to replace it, or give another folder.{hint}"
-        )
 
     def begin(self) -> None:
         if self.comparing:
@@ -169,9 +131,9 @@ class Destination:
         shards = (file for file in self._plan.files if is_weights(file.name) and file.jobs)
         # During a commit, the record alone knows which files above are ours.
         committing = files_written(read_record(self._hidden / RECORD))
-        if not (self.comparing or committing) and (
-            for_good or not any(map(self._staging.has, shards))
-        ):
+        if self.comparing or committing:
+            return
+        if for_good or not any(map(self._staging.has, shards)):
             self._discard()
 
     def _discard(self) -> None:
@@ -215,39 +177,6 @@ class Destination:
             (self._staging.folder / name).replace(self._path / name)
         for folder in {folder for name in names for folder in Path(name).parents}:
             sync_folder(self._path / folder)
-
-
-def is_unfinished(path: Path | None) -> bool:
-    return path is not None and (path / STAGING).is_dir() and not (path / CONFIG).exists()
-
-
-def _refuse_overlap(path: Path, read: Path) -> None:
-    # A single file may be a link into a cache: its own place counts, as does its target's.
-    sources = {read.resolve(), read.parent.resolve() / read.name}
-    target = Path(os.path.realpath(path))
-    for source in sources:
-        if target.is_relative_to(source) or source.is_relative_to(target):
-            relation = "is inside" if source in target.parents else "holds"
-            raise Fp8ConvertError(
-                f"{path} {'is' if source == target else relation} the source, which is never "
-                "written to. Give a new folder outside it."
-            )
-
-
-def _contents(folder: Path, prefix: str = "") -> Iterator[str]:
-    """Every file and link below a folder. No link is followed."""
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name in _HARMLESS:
-                continue
-            if entry.is_dir(follow_symlinks=False):
-                yield from _contents(Path(entry), f"{prefix}{entry.name}/")
-            else:
-                yield prefix + entry.name
-
-
-def _collide(one: str, other: str) -> bool:
-    return f"{one}/".startswith(f"{other}/") or other.startswith(f"{one}/")
 
 
 def _remove_if_empty(folders: Iterable[Path]) -> None:

@@ -15,6 +15,7 @@ from itertools import cycle
 from fp8convert.checkpoint.files import Files
 from fp8convert.checkpoint.reader import Span
 from fp8convert.checkpoint.writer import Sink
+from fp8convert.messages import Advance
 from fp8convert.quant.backend import Backend
 from fp8convert.run.budget import Budget
 from fp8convert.run.workspace import Strip, Workspace
@@ -38,7 +39,7 @@ class Executor:
         files: Files,
         backends: Sequence[Backend],
         budget: Budget,
-        advance: Callable[[int], object],
+        advance: Advance,
     ) -> None:
         """`advance` is told the size of each finished strip, by one thread at a time."""
         self._files, self.budget, self._advance = files, budget, advance
@@ -55,10 +56,9 @@ class Executor:
         with ExitStack() as all_handles, ThreadPoolExecutor(threads) as pool:
             try:
                 for task in tasks:
-                    handles = all_handles.enter_context(ExitStack())
-                    sink = (
-                        handles.enter_context(closing(task.open_sink())) if task.open_sink else None
-                    )
+                    handles, sink = all_handles.enter_context(ExitStack()), None
+                    if task.open_sink:
+                        sink = handles.enter_context(closing(task.open_sink()))
                     futures = [pool.submit(self._drain, task.strips, sink) for _ in range(threads)]
                     started.append((task, sink, futures, handles))
                     if len(started) == _OPEN_TASKS:

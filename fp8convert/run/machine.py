@@ -1,17 +1,20 @@
 """This process's devices, threads and memory, opened for a run."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from fp8convert.checkpoint.files import Files
-from fp8convert.planning.jobs import OutputFile, Recode, kernel_to_run, sources_of
+from fp8convert.messages import Advance
+from fp8convert.planning.jobs import OutputFile, Recode, sources_of
 from fp8convert.quant.backend import Backend, Kernel
 from fp8convert.quant.devices import Device, open_backends
 from fp8convert.run.budget import Budget, Limits, make_budget
 from fp8convert.run.executor import Executor
 from fp8convert.run.strips import tiling_of
+from fp8convert.run.targets import Target
 from fp8convert.run.tiles import Tiling
+from fp8convert.run.writing import write_files
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Demand:
             if isinstance(job, Recode)
         }
         return cls(
-            {kernel_to_run(job.kernel) for job in kinds.values()},
+            {job.kernel.runnable for job in kinds.values()},
             [tiling_of(job) for job in kinds.values()],
             sources_of(outputs),
             sum(output.source_bytes for output in outputs),
@@ -55,7 +58,14 @@ class Machine:
     def detail(self) -> str:
         return "; ".join(backend.detail for backend in self.backends)
 
-    def executor(self, advance: Callable[[int], object]) -> Executor:
+    @property
+    def threads(self) -> int:
+        return self.budget.threads
+
+    def write(self, outputs: Sequence[OutputFile], target: Target, advance: Advance) -> list[str]:
+        return write_files(outputs, target, self.executor(advance))
+
+    def executor(self, advance: Advance) -> Executor:
         return Executor(self.files, self.backends, self.budget, advance)
 
 

@@ -57,25 +57,20 @@ def parse_rank(
         return _launched(environment)
     if rank in (None, "auto") and world_size in (None, 1):
         return Rank()
-    if (
-        not str(rank).isdecimal()
-        or world_size is None
-        or not int(str(rank)) < world_size <= 100_000
-    ):
+    index = int(str(rank)) if str(rank).isdecimal() else None
+    if index is None or world_size is None or not index < world_size <= 100_000:
         raise Fp8ConvertError(
             "--rank and --world-size go together. Give --rank R --world-size N, with R from 0 to "
             "N-1."
         )
-    return Rank(int(str(rank)), world_size, _launched(environment).local)
+    return Rank(index, world_size, _launched(environment).local)
 
 
 def _launched(environment: Mapping[str, str]) -> Rank:
     """torchrun's or srun's. Slurm sets most of its variables in a batch script too, but no step."""
     launchers = [("RANK", "WORLD_SIZE", "LOCAL_RANK")]
-    if {
-        "SLURM_STEP_ID",
-        "SLURM_STEPID",
-    } & environment.keys() and "SLURM_PTY_PORT" not in environment:
+    in_step = "SLURM_STEP_ID" in environment or "SLURM_STEPID" in environment
+    if in_step and "SLURM_PTY_PORT" not in environment:
         tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in environment else "SLURM_NTASKS"
         launchers.append(("SLURM_PROCID", tasks, "SLURM_LOCALID"))
     for names in launchers:

@@ -10,7 +10,7 @@ import numpy as np
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.matrix import Matrix
 from fp8convert.errors import BadSource
-from fp8convert.planning.jobs import Copy, Job, Recode, kernel_to_run
+from fp8convert.planning.jobs import Copy, Job, Recode
 from fp8convert.quant.backend import Bits, Dtype
 from fp8convert.quant.blocks import CHANNEL, TENSOR, WHOLE, Block
 from fp8convert.run.budget import Budget
@@ -78,7 +78,7 @@ class QuantizeStrip(NamedTuple):
         return self.weights.size
 
     def run(self, work: Workspace) -> None:
-        job, tile, kernel = self.job, self.tile, kernel_to_run(self.job.kernel)
+        job, tile, kernel = self.job, self.tile, self.job.kernel.runnable
         amax = self.amax.wait(work.stop) if self.amax else None
         weights = read_as(kernel.dtype, self.weights, work)
         codes = work.array(weights.shape, np.uint8)
@@ -98,11 +98,8 @@ class QuantizeStrip(NamedTuple):
 def note_if_alive(job: Recode, weights: Bits, alive: set[int]) -> None:
     """Nearly always, the first weight settles it."""
     dtype, floor = job.kernel.dtype, max(job.kernel.arithmetic.floor, DEAD_BELOW)
-    if (
-        id(job) in alive
-        or weights.item(0) & ~dtype.sign > dtype.bits_above(floor)
-        or dtype.amax(weights) > floor
-    ):
+    first = weights.item(0) & ~dtype.sign
+    if id(job) in alive or first > dtype.bits_above(floor) or dtype.amax(weights) > floor:
         alive.add(id(job))
 
 

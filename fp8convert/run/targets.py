@@ -76,3 +76,6 @@ class Finished:
     def open(self, file: OutputFile) -> Sink:
         error = Fp8ConvertError(self.differs.replace("\0", file.name))
         return Comparer(self.folder / file.name, file.size, error)
+
+
+Target = Staging | Finished

@@ -1,24 +1,21 @@
 """Fills a plan's output files, through the executor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from fp8convert.checkpoint.writer import Sink
 from fp8convert.planning.jobs import OutputFile, Recode
 from fp8convert.run.batches import cut_all
 from fp8convert.run.executor import Executor, Task
+from fp8convert.run.targets import Target
 
 
-def write_files(
-    outputs: Sequence[OutputFile],
-    open_sink: Callable[[OutputFile], Sink],
-    executor: Executor,
-) -> list[str]:
+def write_files(outputs: Sequence[OutputFile], target: Target, executor: Executor) -> list[str]:
     """Returns the names of the weights in which a matrix had nothing above the recipe's floor."""
     alive: set[int] = set()
 
     def begin(output: OutputFile) -> Sink:
-        sink = open_sink(output)
+        sink = target.open(output)
         try:
             for offset, data in output.known:
                 sink.write(memoryview(data), offset)
@@ -28,11 +25,7 @@ def write_files(
         return sink
 
     executor.run(
-        Task(
-            cut_all(output.jobs, executor.budget, alive),
-            partial(begin, output),
-            output.sources,
-        )
+        Task(cut_all(output.jobs, executor.budget, alive), partial(begin, output), output.sources)
         for output in outputs
     )
     jobs = (job for output in outputs for job in output.jobs if isinstance(job, Recode))

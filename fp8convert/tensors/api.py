@@ -64,9 +64,8 @@ def quantize(
     weight = list(weight)
     alike: dict[object, list[int]] = {}
     for place, tensor in enumerate(weight):
-        alike.setdefault(
-            (*[index(n) for n in tensor.shape], tensor.dtype, tensor.device), []
-        ).append(place)
+        kind = *[index(n) for n in tensor.shape], tensor.dtype, tensor.device
+        alike.setdefault(kind, []).append(place)
     results: dict[int, Quantized] = {}
     for places in alike.values():
         codes, scales = ops.quantize_alike([_detached(weight[place]) for place in places], *options)

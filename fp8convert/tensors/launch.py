@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from itertools import product
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.quant.backend import Backend, Kernel
-from fp8convert.quant.blocks import CHANNEL, TENSOR, WHOLE
+from fp8convert.quant.blocks import WHOLE
 from fp8convert.quant.devices import NO_BINDINGS, open_cpu
 
 if TYPE_CHECKING:
@@ -17,6 +18,18 @@ if TYPE_CHECKING:
 
 _WEIGHTS_FOR_A_THREAD = 1 << 21
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
+
+
+class Batch(NamedTuple):
+    """Matrices of one shape, for a kernel that a back end runs."""
+
+    kernel: Kernel
+    inputs: Sequence[torch.Tensor]  # each with `stacked` matrices
+    stacked: int
+    shape: tuple[int, int]
+    outputs: torch.Tensor
+    scales: torch.Tensor
+    amax: torch.Tensor | None = None  # of each matrix
 
 
 def run(
@@ -32,86 +45,58 @@ def run(
     stacked = inputs[0].numel() // (rows * cols)
     if kernel.block.rows != WHOLE and rows % kernel.block.rows == 0:  # no block spans two matrices
         rows, stacked = rows * stacked, 1
-    if kernel.block == TENSOR and not kernel.inverse:
-        matrices = [tensor.view(stacked, -1) for tensor in inputs]
-        amax = torch.cat([torch.linalg.vector_norm(m, torch.inf, dim=1) for m in matrices]).float()
-        of_rows = scales.new_empty((len(amax), rows))
-        by_rows = Kernel(kernel.dtype, CHANNEL, kernel.arithmetic)
-        _run(by_rows, inputs, (stacked, rows, cols), outputs, of_rows, amax)
-        scales.view(-1).copy_(of_rows[:, 0])
-    else:
-        _run(kernel, inputs, (stacked, rows, cols), outputs, scales, None)
+    launch = on_gpu if outputs.is_cuda else on_cpu
+    batch = Batch(kernel.runnable, inputs, stacked, (rows, cols), outputs, scales)
+    if batch.kernel is kernel:
+        launch(batch)
+        return
+    matrices = [tensor.view(stacked, -1) for tensor in inputs]
+    amax = torch.cat([torch.linalg.vector_norm(m, torch.inf, dim=1) for m in matrices]).float()
+    of_rows = scales.new_empty((len(amax), rows))
+    launch(batch._replace(scales=of_rows, amax=amax))
+    scales.view(-1).copy_(of_rows[:, 0])
 
 
-def _run(*arguments: Any) -> None:
-    (on_gpu if arguments[3].is_cuda else on_cpu)(*arguments)
-
-
-def on_cpu(
-    kernel: Kernel,
-    inputs: Sequence[torch.Tensor],
-    shape: tuple[int, int, int],
-    outputs: torch.Tensor,
-    scales: torch.Tensor,
-    amax: torch.Tensor | None,
-) -> None:
-    (_, rows, cols), block = shape, kernel.block
-    sources = [matrix for tensor in inputs for matrix in _bits(tensor).reshape(shape)]
-    targets, grids = (
-        _bits(outputs).reshape(-1, rows, cols),
-        _bits(scales).reshape(-1, *block.grid(rows, cols)),
-    )
-    unit = rows if block.rows == WHOLE else block.rows
+def on_cpu(batch: Batch) -> None:
+    kernel, inputs, _, (rows, cols), outputs, scales, amax = batch
+    sources = [matrix for tensor in inputs for matrix in _bits(tensor).reshape(-1, rows, cols)]
+    targets = _bits(outputs).reshape(-1, rows, cols)
+    grids = _bits(scales).reshape(-1, *kernel.block.grid(rows, cols))
+    unit = rows if kernel.block.rows == WHOLE else kernel.block.rows
     step = -(-_WEIGHTS_FOR_A_THREAD // (unit * cols))  # in rows of blocks
 
-    def piece(place: tuple[int, int]) -> None:
+    def run_piece(place: tuple[int, int]) -> None:
         index, down = place
-        source, target = (
-            matrix[down * unit :][: step * unit] for matrix in (sources[index], targets[index])
-        )
+        band = slice(down * unit, (down + step) * unit)
+        source, target = sources[index][band], targets[index][band]
         weights, codes = (target, source) if kernel.inverse else (source, target)
-        _cpu().run(
-            kernel,
-            weights,
-            codes,
-            grids[index][down:][:step],
-            None if amax is None else float(amax[index]),
-        )
+        given = None if amax is None else float(amax[index])
+        _cpu().run(kernel, weights, codes, grids[index][down : down + step], given)
 
-    pieces = [
-        (index, down) for index in range(len(sources)) for down in range(0, len(grids[0]), step)
-    ]
+    pieces = product(range(len(sources)), range(0, len(grids[0]), step))
     threads = min(torch.get_num_threads(), outputs.numel() // _WEIGHTS_FOR_A_THREAD)
     if threads < 2:
-        list(map(piece, pieces))
+        list(map(run_piece, pieces))
         return
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(piece, pieces))
+        list(pool.map(run_piece, pieces))
 
 
-def on_gpu(
-    kernel: Kernel,
-    inputs: Sequence[torch.Tensor],
-    shape: tuple[int, int, int],
-    outputs: torch.Tensor,
-    scales: torch.Tensor,
-    amax: torch.Tensor | None,
-) -> None:
+def on_gpu(batch: Batch) -> None:
     """Nothing here copies to the host or waits for the GPU, so a CUDA graph can capture it."""
-    stacked, rows, cols = shape
-    size = rows * cols * inputs[0].element_size()
+    kernel, inputs, stacked, shape, outputs, scales, amax = batch
+    size = inputs[0].nbytes // stacked
     addresses = [tensor.data_ptr() + index * size for tensor in inputs for index in range(stacked)]
     gpu, stream = gpu_and_stream(outputs.device)
-    results = outputs, scales, *([] if amax is None else [amax])
+
+    def address_in(tensor: torch.Tensor | None, matrix: int) -> int:
+        return 0 if tensor is None else tensor.data_ptr() + tensor.nbytes // len(addresses) * matrix
+
     with gpu:
         launch = gpu.load(kernel, many=len(addresses) > 1)
         for first in range(0, len(addresses), launch.most):
-            to, to_scales, *given = (
-                t.data_ptr() + t.nbytes // len(addresses) * first for t in results
-            )
-            launch(
-                addresses[first : first + launch.most], to, to_scales, (rows, cols), stream, *given
-            )
+            to, to_scales, given = (address_in(one, first) for one in (outputs, scales, amax))
+            launch(addresses[first : first + launch.most], to, to_scales, shape, stream, given)
 
 
 def gpu_and_stream(device: torch.device) -> tuple["Gpu", int]:

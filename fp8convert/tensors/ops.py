@@ -13,15 +13,15 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.quant.arithmetic import ScaleDtype
 from fp8convert.quant.backend import Dtype, Kernel
 from fp8convert.quant.blocks import PORTABLE, parse_block
-from fp8convert.quant.recipes import choose_recipe, parse_scale_dtype
+from fp8convert.quant.naming import choose_recipe, parse_scale_dtype
 from fp8convert.quant.reference import TORCH_DTYPES, TORCH_SCALE_DTYPES
 from fp8convert.tensors.launch import run
 
 Tensor = torch.Tensor
+_Launch = Callable[..., None]  # `run`, or nothing where torch.compile asks only for the shapes
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
-_SCALE_DTYPES = {theirs: ours for ours, theirs in TORCH_SCALE_DTYPES.items()} | {
-    torch.uint8: ScaleDtype.E8M0
-}
+_SCALE_DTYPES = {theirs: ours for ours, theirs in TORCH_SCALE_DTYPES.items()}
+_SCALE_DTYPES[torch.uint8] = ScaleDtype.E8M0
 _LIBRARY = torch.library.Library("fp8convert", "DEF")
 
 
@@ -51,41 +51,36 @@ def _check(tensor: Tensor) -> None:
 
 
 def _quantize(
-    launch: Any,
-    weights: Sequence[Tensor],
-    recipe: str,
-    block: str,
-    scale_dtype: str,
-    stack: bool = True,
+    launch: _Launch, weights: Sequence[Tensor], shape: Sequence[int], options: tuple[str, ...]
 ) -> tuple[Tensor, Tensor]:
+    """`shape` is that of the codes."""
     first = weights[0]
     _check(first)
-    kernel = _quantizer(first.dtype, recipe, block, scale_dtype)
-    *leading, rows, cols = (len(weights), *first.shape) if stack else first.shape
-    codes = first.new_empty((*leading, rows, cols), dtype=torch.float8_e4m3fn)
+    kernel = _quantizer(first.dtype, *options)
+    codes = first.new_empty(shape, dtype=torch.float8_e4m3fn)
     stored = TORCH_SCALE_DTYPES[kernel.arithmetic.scale_dtype]
-    scales = first.new_empty((*leading, *kernel.block.grid(rows, cols)), dtype=stored)
+    scales = first.new_empty((*shape[:-2], *kernel.block.grid(*shape[-2:])), dtype=stored)
     launch(kernel, weights, codes, scales)
     return codes, scales
 
 
-def _quantize_one(launch: Any, weight: Tensor, *options: str) -> tuple[Tensor, Tensor]:
-    return _quantize(launch, [weight], *options, stack=False)  # type: ignore[misc, arg-type]
+def _quantize_one(launch: _Launch, weight: Tensor, *options: str) -> tuple[Tensor, Tensor]:
+    return _quantize(launch, [weight], weight.shape, options)
 
 
-def _quantize_alike(launch: Any, weights: Sequence[Tensor], *options: str) -> tuple[Tensor, Tensor]:
-    first = weights[0]
-    if any(
-        (w.shape, w.dtype, w.device) != (first.shape, first.dtype, first.device) for w in weights
-    ):
+def _quantize_alike(
+    launch: _Launch, weights: Sequence[Tensor], *options: str
+) -> tuple[Tensor, Tensor]:
+    kinds = [(weight.shape, weight.dtype, weight.device) for weight in weights]
+    if any(kind != kinds[0] for kind in kinds):
         raise Fp8ConvertError(
             "This op takes tensors of one shape, dtype and device. Call `quantize`."
         )
-    return _quantize(launch, weights, *options)  # type: ignore[arg-type]
+    return _quantize(launch, weights, (len(weights), *weights[0].shape), options)
 
 
 def _dequantize(
-    launch: Any, codes: Tensor, scales: Tensor, block: str, dtype: torch.dtype
+    launch: _Launch, codes: Tensor, scales: Tensor, block: str, dtype: torch.dtype
 ) -> Tensor:
     _check(codes)
     if (
@@ -95,8 +90,8 @@ def _dequantize(
     ):
         raise Fp8ConvertError(
             f"The codes are {codes.dtype} on {codes.device}, and the scales {scales.dtype} on "
-            f"{scales.device}. "
-            "Give float8_e4m3fn with float32, bfloat16 or e8m0 scales, on one device."
+            f"{scales.device}. Give float8_e4m3fn with float32, bfloat16 or e8m0 scales, on one "
+            "device."
         )
     size = parse_block(block)
     wanted = (*codes.shape[:-2], *size.grid(*codes.shape[-2:]))

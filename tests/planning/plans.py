@@ -5,8 +5,8 @@ import json
 from fp8convert.checkpoint.files import Origin
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.source import Source
-from fp8convert.commands.options import Options
 from fp8convert.planning.conversion import plan_conversion
+from fp8convert.steps.options import Options
 
 LAYER = "model.layers.0"
 

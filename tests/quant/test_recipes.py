@@ -8,7 +8,8 @@ from fp8convert.quant.arithmetic import ScaleDtype
 from fp8convert.quant.backend import Dtype, Kernel
 from fp8convert.quant.blocks import MX, PORTABLE, Block
 from fp8convert.quant.devices import open_cpu
-from fp8convert.quant.recipes import RECIPES, choose_recipe, recipe_named
+from fp8convert.quant.naming import choose_recipe, recipe_named
+from fp8convert.quant.recipes import RECIPES
 from tests import golden
 from tests.quant.test_backends import ARITHMETIC, REFERENCE, assert_same, every_finite_value
 

@@ -2,22 +2,23 @@
 
 import os
 import re
-from pathlib import Path
 
 from fp8convert.checkpoint.files import Files
 from fp8convert.checkpoint.local import LocalFiles
 from fp8convert.errors import Fp8ConvertError, explained
+from fp8convert.paths import PathLike, expand
 
-_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?<!\.safetensors)(?:@(\S+))?", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)?", re.ASCII)
+_ON_HUB = re.compile(rf"({HUB_ID.pattern})(?<!\.safetensors)(?:@(\S+))?", re.ASCII)
 
 
-def locate(source: str | os.PathLike[str], download: bool = False) -> Files:
+def locate(source: PathLike, download: bool = False) -> Files:
     text = os.fspath(source)
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
+    path = expand(text)
     with explained(f"read {text}"):
         if text and path.exists():
             return LocalFiles(path)
-    if isinstance(source, str) and (hub_id := _HUB_ID.fullmatch(text)):
+    if isinstance(source, str) and (hub_id := _ON_HUB.fullmatch(text)):
         # Imported here, so that a local source neither waits for the client nor can use it.
         from fp8convert.hub.files import open_hub
 

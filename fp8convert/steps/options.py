@@ -1,32 +1,26 @@
-"""The options that `convert` and `plan` share, from their words to a planned conversion."""
+"""The options that `convert` and `plan` share, checked and turned into choices."""
 
-import os
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from fp8convert.checkpoint.documents import Document
-from fp8convert.checkpoint.joined import JoinedFiles
-from fp8convert.checkpoint.source import read_source
-from fp8convert.commands import user_files
-from fp8convert.commands.locate import locate
 from fp8convert.engines.engines import engine_named
 from fp8convert.engines.support import USUAL_SIZES
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.config import FORMATS
-from fp8convert.formats.inventory import Inventory
-from fp8convert.messages import Note
-from fp8convert.model.rules import check_rules
-from fp8convert.planning import like
-from fp8convert.planning.choices import Choices
-from fp8convert.planning.conversion import Conversion, plan_conversion
+from fp8convert.model.own_rules import check_rules
+from fp8convert.paths import PathLike
+from fp8convert.planning.choices import Choices, KvScales
 from fp8convert.planning.kv_cache import parse_kv_scales
-from fp8convert.quant.blocks import MX, SCHEMES, TENSOR, Block, BlockName, parse_block
-from fp8convert.quant.recipes import DEFAULT_RECIPE, choose_recipe, parse_scale_dtype
+from fp8convert.quant.arithmetic import ScaleDtype
+from fp8convert.quant.blocks import MX, SCHEMES, Block, BlockName, parse_block
+from fp8convert.quant.naming import choose_recipe, parse_scale_dtype
+from fp8convert.quant.recipes import DEFAULT_RECIPE
 from fp8convert.sizes import parse_size
+from fp8convert.steps import user_files
+from fp8convert.steps.locate import HUB_ID
 
-PathLike = str | os.PathLike[str]
 LEAST_SHARD = 1000
 
 
@@ -59,15 +53,13 @@ class Options:
 
     def choices(self) -> Choices:
         """All that needs no checkpoint is checked here, before one is opened."""
-        for needing, needed in ("like_base", "like"), ("restore_mtp", "like"):
-            if getattr(self, needing) and not getattr(self, needed):
-                raise Fp8ConvertError(f"--{needing.replace('_', '-')} needs --{needed}. Add it.")
-        if self.base_model and not re.fullmatch(
-            r"\w[\w.-]*(/\w[\w.-]*)?", self.base_model, re.ASCII
-        ):
+        for flag, given in ("--like-base", self.like_base), ("--restore-mtp", self.restore_mtp):
+            if given and not self.like:
+                raise Fp8ConvertError(f"{flag} needs --like. Add it.")
+        if self.base_model and not HUB_ID.fullmatch(self.base_model):
             raise Fp8ConvertError(f"--base-model '{self.base_model}' is no Hub id. Give ORG/NAME.")
         _one_of("format", self.format, FORMATS)
-        dtype = parse_scale_dtype(self.scale_dtype) if self.scale_dtype else None
+        dtype = self.asked_dtype()
         recipe, block = choose_recipe(self.recipe or DEFAULT_RECIPE, self.asked_block(), dtype)
         return Choices(
             recipe,
@@ -85,6 +77,9 @@ class Options:
             base_model=self.base_model,
         )
 
+    def asked_dtype(self) -> ScaleDtype | None:
+        return parse_scale_dtype(self.scale_dtype) if self.scale_dtype else None
+
     def asked_block(self) -> Block | None:
         _one_of("scheme", self.scheme, ["block", *SCHEMES])
         block = SCHEMES.get(self.scheme or "") if self.block == "auto" else parse_block(self.block)
@@ -96,7 +91,7 @@ class Options:
             )
         return block
 
-    def _kv_scales(self) -> Any:
+    def _kv_scales(self) -> KvScales | None:
         _one_of("kv-cache", self.kv_cache, ["dynamic", "static"])
         given = sum(option is not None for option in (self.kv_scales, self.kv_text))
         if self.kv_cache != "static" and given:
@@ -137,61 +132,3 @@ def parse_sizes(tp: int | None) -> list[int]:
     if tp is not None and tp < 1:
         raise Fp8ConvertError(f"--tp is {tp}. Give 1 or more.")
     return sorted({*USUAL_SIZES, tp or 1})
-
-
-def plan_for(
-    src: PathLike, options: Options, *, download: bool = False, calibrate: bool = False
-) -> tuple[Conversion, JoinedFiles]:
-    choices = options.choices()
-    text = options.kv_text and user_files.read_text(options.kv_text)
-    files = JoinedFiles(locate(src, download))
-    source = read_source(files.members[0])
-    if options.like:
-        choices, note = _follow(options, choices, files)
-        source = replace(source, notes=(*source.notes, note))
-    conversion = plan_conversion(source, choices)
-    if text and calibrate:  # only now that nothing else can be refused
-        from fp8convert.inference.calibration import calibrate_kv_cache
-
-        scales = calibrate_kv_cache(files, Inventory(source, choices.rules), text)
-        conversion = plan_conversion(source, replace(choices, kv_scales=scales))
-    return conversion, files
-
-
-def _follow(options: Options, choices: Choices, files: JoinedFiles) -> tuple[Choices, Note]:
-    """What the user has not chosen, the reference does."""
-    from fp8convert.comparing import search  # few conversions need it, and all would wait
-
-    assert options.like
-    reference = Inventory(files.add(locate(options.like)), choices.rules)
-    label = reference.source.origin.name
-    if fault := like.fault_of_reference(reference):
-        raise Fp8ConvertError(f"{label} cannot be followed. {fault} Give --like another FP8 model.")
-    dtype = like.scale_dtype_of(reference)
-    block = options.asked_block() or (None if options.scheme else parse_block(reference.block))
-    name, how = options.recipe, "as you asked"
-    if not name and options.like_base:
-        base = Inventory(files.add(locate(options.like_base)), choices.rules)
-        name, how = search.identify(files, base, reference)
-    elif not name:
-        name = like.assumed_recipe(dtype, block == MX or search.has_powers_of_two(files, reference))
-        how = "which is assumed from its scales; --like-base finds it, and --recipe overrides it"
-    # An explicit recipe keeps its own dtype where the reference's would not hold its scales.
-    fits = block != MX and dtype in choose_recipe(name, block, None)[0].arithmetic.exact_dtypes
-    stored = (
-        parse_scale_dtype(options.scale_dtype) if options.scale_dtype else dtype if fits else None
-    )
-    recipe, block = choose_recipe(name, block, stored)
-    same_scheme = (block.scheme if block else "block") == reference.block.scheme
-    format = choices.format or (
-        reference.declared.format if reference.declared and same_scheme else None
-    )
-    note = Note(f"Like {label}, with recipe {recipe.name}, {how}.")
-    # Only transformers has a whole tensor's scale under that name.
-    inverse = block == TENSOR == reference.block and any(
-        s.name.endswith("_inv") for s in reference.scale_of.values()
-    )
-    engine = choices.engine or (engine_named("transformers") if inverse else None)
-    return replace(
-        choices, recipe=recipe, block=block, format=format, engine=engine, like=reference
-    ), note

@@ -2,25 +2,29 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from fp8convert.messages import Note, printable
+from fp8convert.messages import Advance, Note, printable
 from fp8convert.sizes import format_size
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    """Collects the notes, and shows them as they come if `shown`."""
+    """Times a command and collects its notes. With `shown`, it prints them as they come."""
 
     def __init__(self, shown: bool) -> None:
         self.notes: list[Note] = []
-        self._shown = shown
+        self.shown, self._start = shown, time.perf_counter()
         self.on_terminal = shown and sys.stderr.isatty()
 
+    @property
+    def seconds(self) -> float:
+        return round(time.perf_counter() - self._start, 3)
+
     def say(self, line: str) -> None:
-        if self._shown:
+        if self.shown:
             with suppress(OSError):  # a full log or a closed pipe is no reason to lose the work
                 print(printable(line), file=sys.stderr, flush=True)
 
@@ -29,12 +33,17 @@ class Progress:
             self.notes.append(note)
             self.say(f"{'warning' if note.warning else 'note'}: {note.text}")
 
+    def note(self, text: str) -> None:
+        self.add([Note(text)])
+
+    def warn(self, text: str) -> None:
+        self.add([Note(text, warning=True)])
+
     def texts(self, *, warnings: bool) -> tuple[str, ...]:
         return tuple(note.text for note in self.notes if note.warning == warnings)
 
     @contextmanager
-    def counting(self, verb: str, total: int) -> Iterator[Callable[[int], object]]:
-        """Gives a function to call with each finished count of bytes."""
+    def counting(self, verb: str, total: int) -> Iterator[Advance]:
         if self.on_terminal:
             from tqdm import tqdm
 

@@ -1,8 +1,5 @@
 """The small files that options name: rules, a KV cache's scales, and texts."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 
 from fp8convert.checkpoint.documents import (
@@ -13,18 +10,15 @@ from fp8convert.checkpoint.documents import (
 )
 from fp8convert.checkpoint.matrix import Matrix, read_matrix
 from fp8convert.checkpoint.source import read_source
-from fp8convert.commands.locate import locate
 from fp8convert.errors import Fp8ConvertError, explained
+from fp8convert.paths import PathLike, expand
 from fp8convert.quant.backend import Dtype
 from fp8convert.sizes import format_size
+from fp8convert.steps.locate import locate
 
 
-def _path(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
-
-
-def _read(path: str | os.PathLike[str]) -> bytes:
-    with explained(f"read {path}"), _path(path).open("rb") as file:
+def _read(path: PathLike) -> bytes:
+    with explained(f"read {path}"), expand(path).open("rb") as file:
         data = file.read(MAX_DOCUMENT_BYTES + 1)
     if len(data) > MAX_DOCUMENT_BYTES:
         limit = format_size(MAX_DOCUMENT_BYTES)
@@ -34,11 +28,11 @@ def _read(path: str | os.PathLike[str]) -> bytes:
     return data
 
 
-def read_document(path: str | os.PathLike[str]) -> Document:
+def read_document(path: PathLike) -> Document:
     return parse_document(_read(path), str(path))
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+def read_text(path: PathLike) -> str:
     text = decode_text(_read(path)).strip()
     if not text or "\0" in text:
         raise Fp8ConvertError(
@@ -47,11 +41,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return text
 
 
-def read_numbers(path: str | os.PathLike[str]) -> Document:
+def read_numbers(path: PathLike) -> Document:
     """A JSON file, or a checkpoint's tensors that are named as scales, each as a list."""
-    if str(path).lower().endswith(".json") or (
-        _path(path).is_file() and _path(path).suffix != ".safetensors"
-    ):
+    place = expand(path)
+    if place.suffix.lower() == ".json" or (place.is_file() and place.suffix != ".safetensors"):
         return read_document(path)
     files, numbers = locate(path), {}
     for tensor in read_source(files).tensors:

@@ -1,0 +1,160 @@
+"""The checks of `verify`: each gives the findings in one part of an FP8 checkpoint."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from fp8convert.checkpoint.documents import CARD, INDEX, MANIFEST
+from fp8convert.checkpoint.files import Files
+from fp8convert.checkpoint.side_files import is_weights
+from fp8convert.comparing.findings import Finding, finding
+from fp8convert.comparing.flaws import FLAWS
+from fp8convert.comparing.pairs import Difference, Pair
+from fp8convert.comparing.tallies import Tally
+from fp8convert.engines.engines import ENGINES, Engine
+from fp8convert.engines.support import Cause, Judge, Obstacle
+from fp8convert.formats.config import FORMATS
+from fp8convert.formats.inventory import CODES, KV_TENSOR, Inventory
+from fp8convert.model.completeness import gaps_in_layers, missing_parts
+from fp8convert.model.names import layer_of, module_of
+
+
+def of_manifest(files: Files) -> Iterator[Finding]:
+    """The index answers for the weights, and the card is the user's own."""
+    listed = files.document(MANIFEST).get("files") if MANIFEST in files.sizes else None
+    for name in map(str, listed if isinstance(listed, list) else ()):
+        if name not in files.sizes and name not in (CARD, INDEX) and not is_weights(name):
+            yield finding("side_files", f"{name} is missing, and the conversion wrote it.")
+
+
+def of_headers(model: Inventory) -> Iterator[Finding]:
+    yield from _of_config(model)
+    yield from (finding("scales", text, name) for name, text in model.faults().items())
+    for name in model.tensors:
+        weight, suffix, rest = name.rpartition("_scale")
+        is_scale = suffix and rest in ("", "_inv")
+        if is_scale and (weight.endswith(".weight") or weight in model.tensors):
+            fp8 = weight in model.tensors and model.tensors[weight].dtype == CODES
+            text = f"{name} is {'a second scale' if fp8 else 'the scale of no FP8 weight'}."
+            yield finding("stray_scales", text, name)
+    for name, text in missing_parts(model.tensors.values(), model.rules):
+        yield finding("incomplete", text, name)
+    for name, text in gaps_in_layers(model.tensors.values(), model.rules):
+        yield finding("incomplete", text, name, error=model.rules.known)
+    yield from _of_kv_cache(model)
+
+
+def _of_config(model: Inventory) -> Iterator[Finding]:
+    config, declared = model.quantization or {}, model.declared
+    method, fmt = config.get("quant_method"), str(config.get("fmt"))
+    if not model.quantized:
+        if not model.faults():
+            yield finding("not_fp8", "It has no e4m3 weight.")
+    elif not declared and isinstance(method, str) and method not in (*FORMATS, "mxfp8"):
+        text = f"Its quant_method is {method}, so only its tensors were checked."
+        yield finding("other_format", text, error=False)
+    elif not declared:
+        yield finding("config", "Its config has no quantization_config that describes FP8 weights.")
+    elif declared.activations not in ("dynamic", "static", "not quantized") or "e5m2" in fmt:
+        text = f"the fmt {fmt} and activations that are {declared.activations}"
+        yield finding("config", f"Its config has {text}, which does not fit e4m3 weights.")
+    elif declared.activations == "static":
+        for module in (module_of(t.name) for t in model.quantized if len(t.shape) == 2):
+            if not {f"{module}.input_scale", f"{module}.activation_scale"} & model.tensors.keys():
+                text = f"Activations are static, but {module} has no input_scale."
+                yield finding("scales", text, module)
+
+
+def _of_kv_cache(model: Inventory) -> Iterator[Finding]:
+    cache = model.declared and model.declared.kv_cache
+    scales = [name for name in model.tensors if KV_TENSOR.search(name)]
+    if cache == "dynamic":
+        for name in scales:
+            yield finding("kv_unexpected", f"{name} belongs to a static KV cache.", name)
+    elif cache == "static":
+        for name in _missing_kv_scales(model, scales):
+            yield finding("kv_missing", f"The cache is static, but {name} is missing.", name)
+    elif scales:
+        text = f"{scales[0]} is a KV cache's scale, but the config has no static cache."
+        yield finding("kv_undeclared", text, scales[0], error=False)
+
+
+def _missing_kv_scales(model: Inventory, scales: Sequence[str]) -> Iterator[str]:
+    have = {(layer_of(name), kind) for name in scales for kind in "kv" if _is_scale_of(kind, name)}
+    for name in model.tensors:
+        attention = name.endswith((".k_proj.weight", ".qkv_proj.weight"))
+        if attention and not (model.rules.in_tower(name) or model.rules.architecture.is_mtp(name)):
+            module, layer = name.rsplit(".", 2)[0], layer_of(name)
+            yield from (f"{module}.{kind}_scale" for kind in "kv" if (layer, kind) not in have)
+
+
+def _is_scale_of(kind: str, name: str) -> bool:
+    own = f".{kind}_scale", f"cache_{kind}_scale", f"{kind}_matmul.activation_scale"
+    return name.endswith((*own, f"{kind}_proj.output_scale", ".kv_scale"))
+
+
+def of_engines(judge: Judge, named: Engine | None, tp: int | None) -> Iterator[Finding]:
+    engines = [named] if named else list(ENGINES.values())
+    yield from _of_skip_list(judge, engines)
+    stopped = {one.name: stop for one in engines if (stop := _stop_of(judge, one, tp))}
+    if not named and any(one.on_grid and one.name not in stopped for one in engines):
+        return  # some serving engine loads it
+    error, size = bool(named or tp) or len(stopped) == len(engines), f" at --tp {tp}" if tp else ""
+    for reader, (_, text, name) in stopped.items():
+        yield finding("engine", f"{reader} does not load it{size}: {text}.", name, error=error)
+
+
+def _stop_of(judge: Judge, engine: Engine, tp: int | None) -> Obstacle | None:
+    """What stops the engine, beside the skip list."""
+    if obstacles := judge.obstacles(engine):
+        return next((one for one in obstacles if one.cause is not Cause.SKIP_LIST), None)
+    return judge.split_obstacle(engine, tp) if tp else None
+
+
+def _of_skip_list(judge: Judge, engines: Sequence[Engine]) -> Iterator[Finding]:
+    misread = defaultdict[str | None, list[tuple[str, str]]](list)
+    for engine in engines:
+        for cause, text, name in judge.obstacles(engine):
+            if cause is Cause.SKIP_LIST:
+                misread[name].append((engine.name, text))
+    for name, readings in misread.items():
+        readers = ", ".join(reader for reader, _ in readings)
+        yield finding("skip_list", f"As read by {readers}, {readings[0][1]}.", name)
+    for name in judge.unlisted_towers():  # some engines never quantize a tower, or rename entries
+        text = f"The skip list does not name {name}, which is not FP8."
+        yield finding("skip_list", text, name, error=False)
+
+
+def of_values(pairs: Sequence[Pair], tallies: Sequence[Tally]) -> Iterator[Finding]:
+    for pair, tally in zip(pairs, tallies, strict=True):
+        name = pair.b.name
+        for flaw, text in FLAWS.items():
+            if flaw in tally.firsts:
+                yield finding(flaw, f"{name} {text} at {list(tally.position(flaw, pair))}.", name)
+        if difference := _against_source(pair, tally):
+            yield finding("source", f"{name} {difference}.", name)
+
+
+def _against_source(pair: Pair, tally: Tally) -> str | None:
+    if not pair.a:
+        return None
+    # A kept tensor is equal or, if it went from fp32 to bf16, rounded.
+    kept = not pair.b.scales and pair.a.tensor.dtype == pair.b.tensor.dtype
+    if kept and tally.verdict != "bytes":
+        return f"was kept, but differs from the source's at {list(tally.position('bytes', pair))}"
+    if tally.beyond:
+        values = f"{tally.beyond:,} values, the first at {list(tally.position('beyond', pair))}"
+        return f"is further from the source than rounding allows in {values}"
+    if tally.verdict == "different":
+        return f"is {tally.relative_error:.0%} off the source: its scales are far too large"
+    return None
+
+
+def of_structure(differences: Iterable[Difference], model: Inventory) -> Iterator[Finding]:
+    """With the source as A."""
+    for difference in differences:
+        name, kind = difference.tensor or "", difference.kind
+        if kind in ("only_in_a", "only_in_b", "shape"):
+            text = difference.text.replace(" in A", " in the source")
+            text = text.replace(" in B", " in the FP8 model")
+            restored = kind == "only_in_b" and model.rules.architecture.is_mtp(name)
+            yield finding("source", text, name, error=not restored)

@@ -1,0 +1,37 @@
+"""What can be wrong with a tile's values by themselves."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fp8convert.comparing.tallies import Tally
+from fp8convert.comparing.tolerance import Read
+from fp8convert.formats.inventory import is_of_activations
+from fp8convert.model.names import is_weight
+
+FLAWS = {
+    "nan_code": "has a NaN code",
+    "bad_scale": "has a scale that is not finite and positive,",
+    "no_power_of_two": "has a scale that is no power of two, under the label ue8m0,",
+    "not_finite": "has NaN or infinity",
+}
+
+
+def scan(tile: Read, tally: Tally) -> None:
+    name, values, model = tile.weight.name, tile.values, tile.model
+    if (scales := tile.scale_values) is not None:
+        if values.max() == 0xFF or values.view(np.int8).max() == 0x7F:
+            tally.mark("nan_code", values & 0x7F == 0x7F)
+        tally.mark("bad_scale", _are_bad(scales), model.block)
+        if model.declared and model.declared.powers_of_two:
+            tally.mark("no_power_of_two", np.frexp(scales)[0] != 0.5, model.block)
+    elif (dtype := tile.dtype) is not None:
+        if is_weight(name) and not math.isfinite(dtype.amax(values)):
+            tally.mark("not_finite", ~np.isfinite(dtype.widen(values)))
+        elif name.endswith("_scale") and is_of_activations(name):
+            tally.mark("bad_scale", _are_bad(dtype.widen(values)))
+
+
+def _are_bad(scales: NDArray[np.float32]) -> NDArray[np.bool_]:
+    return ~(np.isfinite(scales) & (scales > 0))

@@ -1,0 +1,68 @@
+"""What an engine cannot read in an FP8 checkpoint, whatever its skip list and its shapes."""
+
+from collections.abc import Iterator, Sequence
+
+from fp8convert.engines.engines import Engine, reads
+from fp8convert.engines.parallel import Linear
+from fp8convert.formats.config import FORMATS
+from fp8convert.formats.declared import FP8, Declared
+from fp8convert.formats.inventory import KV_TENSOR, Inventory
+from fp8convert.quant.blocks import MX
+
+_LAYOUTS = {"split": "one by one", "out_in": "as [E, out, in]", "in_out": "as [E, in, out]"}
+
+
+def unread(
+    engine: Engine, model: Inventory, declared: Declared, linears: Sequence[Linear]
+) -> Iterator[str]:
+    """Each reason, in words. `linears` has one of each kind of quantized weight."""
+    format, block, config = declared.format, declared.block, model.quantization or {}
+    if not reads(engine, format, block, any(linear.routed for linear in linears)):
+        subject = " for routed experts" if reads(engine, format, block) else ""
+        yield f"it has no {block.scheme} scheme{subject} in the {format} format"
+        return
+    for name in (linear.name for linear in linears if linear.name in model.scale_of):
+        yield from _of_scales(engine, model, declared, name)
+    if "modules_to_convert" not in config:
+        embeddings = (linear.name for linear in linears if "embed_tokens" in linear.name)
+        yield from (f"it builds {name} unquantized" for name in embeddings)
+    if engine.name == "lmdeploy":
+        if (fmt := config.get("fmt")) not in (None, "e4m3", "e5m2"):
+            yield f"it raises on the fmt '{fmt}'"
+        if any("_scale" in name and KV_TENSOR.search(name) for name in model.tensors):
+            yield "it raises on the scales of a KV cache"
+    yield from _of_experts(engine, model, format, linears)
+
+
+def _of_scales(engine: Engine, model: Inventory, declared: Declared, name: str) -> Iterator[str]:
+    scales, format, block = model.scale_of[name], declared.format, declared.block
+    suffix = FORMATS[format].scale_suffix(block, engine.name)
+    # DeepSeek-V4's `.scale` is renamed by the loaders.
+    renamed = (
+        scales.name.endswith(".scale") and model.rules.architecture.model_type == "deepseek_v4"
+    )
+    if scales.name != name + suffix and not renamed:
+        yield f"it looks for {name}{suffix}, not {scales.name}"
+    # Engines convert scales by value, which for plain bytes is not the exponent's.
+    if block != MX and {"F8_E8M0": not engine.e8m0, "U8": engine.on_grid}.get(scales.dtype):
+        yield f"it does not read scales stored as {scales.dtype}"
+
+
+def _of_experts(
+    engine: Engine, model: Inventory, format: str, linears: Sequence[Linear]
+) -> Iterator[str]:
+    if not (experts := model.rules.experts):
+        return
+    wanted = experts.write_for.get(engine.name, experts.write)
+    routed = any(linear.routed for linear in linears)
+    if routed and wanted == "keep":
+        yield "it loads no FP8 experts for this family"
+        return
+    fused = next(filter(None, (model.fused(model.tensors[one.name]) for one in linears)), None)
+    if fused and format != FP8 and engine.name != "vllm":
+        yield f"it is not known to load fused experts in the {format} format"
+    layout = ("in_out" if fused.in_out else "out_in") if fused else "split"
+    # vLLM and transformers also take fused experts where the others want them split.
+    also = wanted == "split" and layout == "out_in" and engine.name in ("vllm", "transformers")
+    if routed and layout != wanted and not also:
+        yield f"it wants the experts {_LAYOUTS[wanted]}, not {_LAYOUTS[layout]}"
