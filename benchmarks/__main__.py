@@ -3,7 +3,6 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.chart import write_chart
 from benchmarks.measure import Settings
 
 CPU = ("cpu_kernel", "commands", "checks", "memory", "scaling", "streaming", "accuracy")
@@ -13,15 +12,14 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("suites", nargs="+", choices=("cpu", "gpu", *CPU, *GPU))
 parser.add_argument("--scratch", help="a folder on the disk to measure, with 25 GB free")
 parser.add_argument("--peer-python", help="a Python that has llm-compressor")
-parser.add_argument("--rounds", type=int, default=3, help="for whole commands")
+parser.add_argument("--rounds", type=int, default=5, help="for whole commands")
 parser.add_argument("--page", type=Path, help="a Markdown page whose tables and chart to replace")
 arguments = parser.parse_args()
 
-for suite in (
-    one for name in arguments.suites for one in {"cpu": CPU, "gpu": GPU}.get(name, [name])
-):
-    with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
-        settings = Settings(Path(scratch), arguments.peer_python, arguments.rounds, arguments.page)
-        bars = import_module(f"benchmarks.{suite}").run(settings)
-    if bars and arguments.page:
-        write_chart(arguments.page.with_suffix(".svg"), bars)
+for name in arguments.suites:
+    for suite in {"cpu": CPU, "gpu": GPU}.get(name, [name]):
+        with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
+            settings = Settings(
+                Path(scratch), arguments.peer_python, arguments.rounds, arguments.page
+            )
+            import_module(f"benchmarks.{suite}").run(settings)

@@ -16,11 +16,9 @@ def write_chart(path: Path, bars: Bars) -> None:
         ours = next(iter(times.values()))
         for place, (tool, seconds) in enumerate(times.items()):
             y += _ROW
-            width, colour = (
-                _WIDTH * seconds / max(times.values()),
-                "#9aa4af" if place else "#1a7f37",
-            )
-            label = f"{seconds:.2f} s" + f", {seconds / ours:.1f}x" * bool(place)
+            width = _WIDTH * seconds / max(times.values())
+            colour = "#9aa4af" if place else "#1a7f37"
+            label = f"{seconds:.2f} s, {seconds / ours:.1f}x" if place else f"{seconds:.2f} s"
             parts += [
                 f'<text x="{_LEFT - 8}" y="{y}" text-anchor="end">{escape(tool)}</text>',
                 f'<rect x="{_LEFT}" y="{y - 13}" width="{width:.0f}" height="16" fill="{colour}"/>',

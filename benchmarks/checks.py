@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from statistics import median
 
+from benchmarks import rivals
 from benchmarks.inputs import dense, write_model
 from benchmarks.measure import (
     FP8CONVERT,
@@ -25,12 +26,12 @@ def run(settings: Settings) -> None:
 
 def _rows(settings: Settings) -> Iterator[list[str]]:
     model, fp8, twin, out = (settings.scratch / name for name in ("model", "fp8", "twin", "out"))
-    run_command([*FP8CONVERT, "convert", write_model(model, dense()), fp8, "--device", "cpu"])
+    run_command(rivals.ours(write_model(model, dense()), fp8))
     shutil.copytree(fp8, twin)
     commands = {
         "`cmp`": ["sh", "-c", CMP, fp8, twin],
         "`diff FP8 FP8`": [*FP8CONVERT, "diff", fp8, twin],
-        "`convert`": [*FP8CONVERT, "convert", model, out, "--device", "cpu"],
+        "`convert`": rivals.ours(model, out),
         "`diff BF16 FP8`": [*FP8CONVERT, "diff", model, fp8],
         "`verify --source`": [*FP8CONVERT, "verify", fp8, "--source", model],
         "`dequantize`": [*FP8CONVERT, "dequantize", fp8, out, "--device", "cpu"],

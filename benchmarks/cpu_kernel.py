@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.inputs import gaussian
-from benchmarks.measure import Settings, in_turns, ratio, seconds
+from benchmarks.measure import Settings, Times, in_turns, ratio, seconds
 from fp8convert.quant.backend import Bits, Dtype, Kernel
 from fp8convert.quant.blocks import CHANNEL, MX, PORTABLE, Block
 from fp8convert.quant.cpu import CpuBackend, runnable_versions
@@ -42,25 +42,22 @@ def _call(
     return partial(CpuBackend(version).run, kernel, weights, codes, scales)
 
 
-def _times(calls: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
-    return in_turns(
-        {n: partial(seconds, lambda f=f: [f() for _ in range(repeats)]) for n, f in calls.items()},
-        11,
-    )
+def _times(calls: Mapping[str, Callable[[], object]], repeats: int) -> Times:
+    def timed(call: Callable[[], object]) -> float:
+        return seconds(lambda: [call() for _ in range(repeats)])
+
+    return in_turns({name: partial(timed, call) for name, call in calls.items()}, 21)
 
 
 def _against_memcpy(shape: tuple[int, int], outliers: bool) -> Iterator[str]:
     weights = _weights(shape)
     if outliers:
-        weights[::128, ::128] = 0x4080  # 4.0: 1 code in 100 is subnormal, the worst for the branch
+        weights[::128, ::128] = 0x4080  # 4.0: 1 code in 100 is subnormal
     copy, repeats = allocate(weights.nbytes), max(50_000_000 // weights.size, 1)
-    calls = {
-        "memcpy": partial(ctypes.memmove, copy.ctypes.data, weights.ctypes.data, weights.nbytes)
-    }
-    times = _times(
-        calls | {version: _call(version, weights) for version in runnable_versions()}, repeats
-    )
-    yield f"{shape[0]}x{shape[1]}{', outliers' * outliers}"
+    memcpy = partial(ctypes.memmove, copy.ctypes.data, weights.ctypes.data, weights.nbytes)
+    kernels = {version: _call(version, weights) for version in runnable_versions()}
+    times = _times({"memcpy": memcpy, **kernels}, repeats)
+    yield f"{shape[0]}x{shape[1]}{', outliers' if outliers else ''}"
     yield f"{weights.nbytes * repeats / median(times['memcpy']) / 1e9:.1f}"
     yield from (ratio(times["memcpy"], times[version]) for version in runnable_versions())
 
@@ -80,9 +77,10 @@ def _against_the_default() -> Iterator[list[str]]:
     for recipe, block in cases:
         row, version = [f"`{recipe}`", str(block)], runnable_versions()[0]
         for weights in map(_weights, STRIPS):
-            times = _times(
-                {"default": _call(version, weights), "it": _call(version, weights, recipe, block)},
-                30,
-            )
+            calls = {
+                "default": _call(version, weights),
+                "it": _call(version, weights, recipe, block),
+            }
+            times = _times(calls, 30)
             row.append(ratio(times["default"], times["it"]))
         yield row

@@ -1,20 +1,29 @@
-"""The CUDA kernel against a device-to-device copy that moves as many bytes."""
+"""The CUDA kernel against a device-to-device copy that moves as many bytes, Triton and
+`torch.compile`; and a strip's way to the card and back against the PCIe link alone.
+"""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from statistics import median
 
 import torch
 
-from benchmarks.measure import Settings, in_turns, ratio
+from benchmarks import triton_kernel
+from benchmarks.measure import Settings, Times, in_turns, ratio, seconds
+from fp8convert.quant import reference
 from fp8convert.quant.backend import Dtype, Kernel
 from fp8convert.quant.blocks import CHANNEL, MX, PORTABLE, Block
+from fp8convert.quant.devices import open_cuda
 from fp8convert.quant.gpu import Gpu
 from fp8convert.quant.recipes import RECIPES
 from fp8convert.quant.reference import TORCH_DTYPES
 from fp8convert.sizes import MIB
 
+Step = Callable[[int], object]  # queues the work on one of several inputs
+
 SHAPES = ((2048, 7168), (7168, 18432), (32768, 16384))
+STRIPS = ((256, 7168), (2048, 7168))  # what `convert` sends at once, and a whole weight
 _FORMULAS = {recipe.arithmetic.formula: name for name, recipe in reversed(RECIPES.items())}
 CASES = (
     *(
@@ -32,45 +41,90 @@ def run(settings: Settings) -> None:
     print(torch.cuda.get_device_name())
     columns = ["kernel", *(f"{rows}x{cols}" for rows, cols in SHAPES), "copy, TB/s"]
     settings.table("cuda kernel", columns, (list(_row(*case)) for case in CASES))
+    columns = ["recipe", "weights", "Triton / ours", "torch.compile / ours"]
+    rows = (_against_compilers(recipe, shape) for recipe in ("ue8m0", "float") for shape in SHAPES)
+    settings.table("cuda rivals", columns, rows)
+    settings.table("pcie", ["weights", "link, GB/s", "link / ours"], map(_against_link, STRIPS))
 
 
 def _row(dtype: Dtype, block: Block, recipe: str, software_cast: bool) -> Iterator[str]:
     kernel = Kernel(dtype, block, RECIPES[recipe].arithmetic)
     yield f"{dtype.name}, {block}, {recipe}{', software cast' * software_cast}"
-    gpu, rates = Gpu(software_cast=software_cast), []
-    with gpu:
+    rates = []
+    with closing(Gpu(software_cast=software_cast)) as gpu, gpu:
         for shape in SHAPES:
-            times, moved = _measure(gpu, kernel, shape)
-            yield ratio(times["copy"], times["kernel"])
+            arrays, ours = _prepare(gpu, kernel, shape)
+            count, moved = len(arrays[0]), sum(array.nbytes for array in arrays)
+            times = _in_turns({"ours": ours, "copy": copy_of(moved // count, count)}, count)
+            yield ratio(times["copy"], times["ours"])
             rates.append(f"{moved / median(times['copy']) / 1e12:.1f}")
     yield ", ".join(rates)
-    gpu.close()
 
 
-def _measure(gpu: Gpu, kernel: Kernel, shape: tuple[int, int]) -> tuple[dict, int]:
-    # Several tensors in turn, 2 GB in all, so that none is still in the L2 cache.
+def _against_compilers(recipe: str, shape: tuple[int, int]) -> list[str]:
+    """Triton gets its best number of warps."""
+    arithmetic = RECIPES[recipe].arithmetic
+    torch.compiler.reset()
+    compiled = torch.compile(partial(reference.quantize, block=PORTABLE, recipe=arithmetic))
+    with closing(Gpu()) as gpu, gpu:
+        arrays, ours = _prepare(gpu, Kernel(Dtype.BF16, PORTABLE, arithmetic), shape)
+
+        def triton(warps: int, i: int) -> None:
+            triton_kernel.quantize(*(a[i] for a in arrays), arithmetic.has_powers_of_two, warps)
+
+        tritons = {f"{warps} warps": partial(triton, warps) for warps in triton_kernel.WARPS}
+        steps = {"ours": ours, "compiled": lambda i: compiled(arrays[0][i]), **tritons}
+        times = _in_turns(steps, len(arrays[0]))
+    best = min((times[name] for name in tritons), key=median)
+    ratios = (ratio(theirs, times["ours"]) for theirs in (best, times["compiled"]))
+    return [f"`{recipe}`", f"{shape[0]}x{shape[1]}", *ratios]
+
+
+def _against_link(shape: tuple[int, int]) -> list[str]:
+    """Weights go in and codes come out, from and to pinned memory, on one thread."""
+    kernel = Kernel(Dtype.BF16, PORTABLE, RECIPES["ue8m0"].arithmetic)
+    weights = torch.randn(shape, dtype=torch.bfloat16).view(torch.uint16).pin_memory()
+    codes = torch.empty(shape, dtype=torch.uint8).pin_memory()
+    scales = torch.empty(PORTABLE.grid(*shape), dtype=torch.uint32).pin_memory()
+    weights_there, codes_there = weights.cuda(), codes.cuda()
+
+    def link() -> None:
+        weights_there.copy_(weights, non_blocking=True)
+        codes.copy_(codes_there)
+
+    with closing(open_cuda([kernel])[0]) as backend:
+        ours = partial(backend.run, kernel, weights.numpy(), codes.numpy(), scales.numpy())
+        times = in_turns({"link": partial(seconds, link), "ours": partial(seconds, ours)}, 101)
+    rate = (weights.nbytes + codes.nbytes) / median(times["link"]) / 1e9
+    return [f"{shape[0]}x{shape[1]}", f"{rate:.0f}", ratio(times["link"], times["ours"])]
+
+
+def _prepare(gpu: Gpu, kernel: Kernel, shape: tuple[int, int]) -> tuple[list[torch.Tensor], Step]:
+    """Weights, codes and scales, 2 GB in all so that none stays in the L2 cache, and our step."""
     count, launch = max(10**9 // (shape[0] * shape[1]), 2), gpu.load(kernel)
     weights = torch.randn(count, *shape, dtype=TORCH_DTYPES[kernel.dtype], device="cuda") * 0.02
     codes = torch.empty_like(weights, dtype=torch.uint8)
     scales = codes.new_empty(count, *kernel.block.grid(*shape), kernel.scale_bits.itemsize)
-    moved = weights.nbytes + codes.nbytes + scales.nbytes
 
     def quantize(i: int) -> None:
         stream = torch.cuda.current_stream().cuda_stream
         launch([weights[i].data_ptr()], codes[i].data_ptr(), scales[i].data_ptr(), shape, stream)
 
-    steps = {"kernel": quantize, "copy": copy_of(moved // count, count)}
-    return in_turns({n: partial(gpu_seconds, step, count) for n, step in steps.items()}, 15), moved
+    return [weights, codes, scales], quantize
 
 
-def copy_of(moved: int, count: int) -> Callable[[int], object]:
+def _in_turns(steps: Mapping[str, Step], count: int) -> Times:
+    return in_turns({name: partial(gpu_seconds, step, count) for name, step in steps.items()}, 15)
+
+
+def copy_of(moved: int, count: int) -> Step:
     """A copy of n bytes moves 2n. It is fastest on whole MiB, so the odd bytes are spared it."""
     shape = 2, count, moved // 2 // MIB * MIB
     source, target = torch.randint(256, shape, dtype=torch.uint8, device="cuda")
     return lambda i: target[i].copy_(source[i])
 
 
-def gpu_seconds(step: Callable[[int], object], count: int) -> float:
+def gpu_seconds(step: Step, count: int) -> float:
     # The card spins while the steps are queued, so Python's time stays out of the figures. A CUDA
     # graph would do that too, but it runs some copies a third slower, which flatters the kernel.
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -21,6 +21,7 @@ _PEAK = (
 )
 
 Command = Sequence[str | Path]
+Times = dict[str, list[float]]  # each rival's seconds in each round
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,8 @@ class Settings:
             self.page.write_text(before + (mark or f"\n<!-- {name} -->\n") + "".join(lines) + rest)
 
 
-def in_turns(
-    rivals: Mapping[str, Callable[[], float]], rounds: int, warm_up: int = 1
-) -> dict[str, list[float]]:
-    """Each rival's seconds in each round, after rounds that are not counted."""
+def in_turns(rivals: Mapping[str, Callable[[], float]], rounds: int, warm_up: int = 1) -> Times:
+    """The `warm_up` rounds are not counted."""
     results = [{name: rival() for name, rival in rivals.items()} for _ in range(rounds + warm_up)]
     return {name: [result[name] for result in results[warm_up:]] for name in rivals}
 
@@ -76,7 +75,9 @@ def peak_mib(command: Command, output: Path) -> float:
 
 
 def run_command(command: Command) -> str:
-    done = subprocess.run(command, capture_output=True, text=True)
+    # pip compiles what it installs, but not a checkout, which would pay for that in every run.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stderr}")
     return done.stdout

@@ -3,8 +3,9 @@
 import shutil
 from collections.abc import Iterator
 
+from benchmarks import rivals
 from benchmarks.inputs import dense, one_weight, write_model
-from benchmarks.measure import FP8CONVERT, Settings, peak_mib
+from benchmarks.measure import Settings, peak_mib
 
 MODELS = {
     "4.2 GB in 5 shards": dense(),
@@ -22,13 +23,6 @@ def run(settings: Settings) -> None:
 def _rows(settings: Settings) -> Iterator[list[str]]:
     model, out = settings.scratch / "model", settings.scratch / "out"
     for name, shards in MODELS.items():
-        command = [
-            *FP8CONVERT,
-            "convert",
-            write_model(model, shards, sparse=True),
-            out,
-            "--device",
-            "cpu",
-        ]
+        command = rivals.ours(write_model(model, shards, sparse=True), out)
         yield [name, *(f"{peak_mib([*command, f'--threads={n}'], out):.0f}" for n in THREADS)]
         shutil.rmtree(model)

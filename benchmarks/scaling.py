@@ -2,11 +2,10 @@
 
 import shutil
 from collections.abc import Iterator
-from functools import partial
 from statistics import median
 
 from benchmarks.inputs import dense, moe, write_model
-from benchmarks.measure import FP8CONVERT, Settings, in_turns, peak_mib, seconds_to_disk
+from benchmarks.measure import FP8CONVERT, Settings, peak_mib, seconds_to_disk
 from fp8convert.sizes import format_size
 
 
@@ -29,16 +28,9 @@ def _rows(settings: Settings) -> Iterator[list[str]]:
             size = sum(tensor.size for tensor in tensors)
             write_model(model, shards, sparse=True)
             peak, rounds = peak_mib(command, out), 1 if costs else settings.rounds
-            taken = median(
-                in_turns({name: partial(seconds_to_disk, command, out)}, rounds, 0)[name]
-            )
+            taken = median(seconds_to_disk(command, out) for _ in range(rounds))
             costs.append(taken / (len(tensors) if name == "plan" else size))
             source = f"{len(tensors):,} tensors, {format_size(size)}"
-            yield [
-                f"`{name}`",
-                source,
-                f"{taken:.1f}",
-                f"{costs[-1] / costs[0]:.2f}",
-                f"{peak:.0f}",
-            ]
+            figures = f"{taken:.1f}", f"{costs[-1] / costs[0]:.2f}", f"{peak:.0f}"
+            yield [f"`{name}`", source, *figures]
             shutil.rmtree(model)

@@ -1,0 +1,42 @@
+"""The reads and writes of a conversion and nothing else: `python -S bare_io.py SRC DST SHARE`.
+
+It reads every byte of SRC and writes that share of them, as `convert` does: into preallocated
+files, on all cores, and with write-back started at once. It imports nothing that takes time.
+"""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from threading import Thread
+
+STRIP, PAGE = 1 << 20, 4096
+SYNC_FILE_RANGE_WRITE = 2
+libc, long = ctypes.CDLL(None), ctypes.c_int64
+
+
+def work(strips: Iterator[tuple[int, int, int]], share: float) -> None:
+    buffer = memoryview(bytearray(STRIP))
+    for source, target, offset in strips:
+        count = os.preadv(source, [buffer], offset)
+        start, end = (int(at * share) // PAGE * PAGE for at in (offset, offset + count))
+        os.pwrite(target, buffer[: end - start], start)
+        libc.sync_file_range(target, long(start), long(end - start), SYNC_FILE_RANGE_WRITE)
+
+
+def main(src: Path, dst: Path, share: float) -> None:
+    dst.mkdir()
+    strips = []
+    for path in sorted(src.iterdir()):
+        size, source = path.stat().st_size, os.open(path, os.O_RDONLY)
+        target = os.open(dst / path.name, os.O_WRONLY | os.O_CREAT)
+        libc.fallocate(target, 0, long(0), long(int(size * share)))
+        strips += [(source, target, offset) for offset in range(0, size, STRIP)]
+    shared = iter(strips)
+    for _ in os.sched_getaffinity(0):
+        Thread(target=work, args=(shared, share)).start()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))

@@ -1,0 +1,41 @@
+"""Other ways to make a block-FP8 checkpoint, each as `python scripts.py WAY SRC DST [DEVICE]`."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+
+def blocked(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, cols = weight.shape
+    padded = torch.nn.functional.pad(weight.float(), (0, -cols % 128, 0, -rows % 128))
+    blocks = padded.view(-1, 128, padded.shape[1] // 128, 128)
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-4) / 448
+    codes = (blocks / scales).to(torch.float8_e4m3fn).view(padded.shape)
+    return codes[:rows, :cols].contiguous(), scales[:, 0, :, 0].contiguous()
+
+
+def usual_script(src: Path, dst: Path, device: str, compiled: bool) -> None:
+    """Load a shard, quantize in torch, save."""
+    quantize = torch.compile(blocked, dynamic=False) if compiled else blocked
+    shutil.copytree(src, dst, ignore=shutil.ignore_patterns("*.safetensors"))
+    for shard in sorted(src.glob("*.safetensors")):
+        tensors = load_file(shard, device)
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            tensors[name], tensors[f"{name}_scale_inv"] = quantize(tensors[name])
+        save_file(tensors, dst / shard.name)
+
+
+def main(way: str, src: str, dst: str, device: str = "cpu") -> None:
+    if way != "llm-compressor":
+        return usual_script(Path(src), Path(dst), device, compiled=way == "compiled")
+    from llmcompressor import model_free_ptq
+
+    ignore = ["lm_head", "re:.*embed_tokens"]
+    return model_free_ptq(src, dst, scheme="FP8_BLOCK", ignore=ignore, device=device, max_workers=2)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
