@@ -45,9 +45,14 @@ class Settings:
 
 
 def in_turns(rivals: Mapping[str, Callable[[], float]], rounds: int, warm_up: int = 1) -> Times:
-    """The `warm_up` rounds are not counted."""
-    results = [{name: rival() for name, rival in rivals.items()} for _ in range(rounds + warm_up)]
-    return {name: [result[name] for result in results[warm_up:]] for name in rivals}
+    """The order turns round each time, since a run inherits the last one's caches and free pages.
+    The `warm_up` rounds are not counted.
+    """
+    times: Times = {name: [] for name in rivals}
+    for number in range(warm_up + rounds):
+        for name in reversed(times) if number % 2 else times:
+            times[name].append(rivals[name]())
+    return {name: values[warm_up:] for name, values in times.items()}
 
 
 def ratio(above: Sequence[float], below: Sequence[float]) -> str:
