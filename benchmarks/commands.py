@@ -72,13 +72,15 @@ def _measure(settings: Settings) -> Iterator[tuple[tuple[str, str], Times]]:
         }
         if settings.peer_python:
             slow["llm-compressor"] = rivals.llm_compressor(*folders, settings.peer_python)
+        run_command(slow["under torch.compile"])  # fills its cache of kernels
         for cache in "warm", "cold":
             print(f"{title}, {cache}", file=sys.stderr)
             times = in_turns(
                 {n: partial(timed, c, cache) for n, c in quick.items()}, settings.rounds
             )
             yield (title, cache), times | {name: [timed(c, cache)] for name, c in slow.items()}
-        shutil.rmtree(model)
+        for folder in folders:
+            shutil.rmtree(folder)
 
 
 def _load(path: Path) -> None:
