@@ -44,6 +44,11 @@ class Matrix(NamedTuple):
         return self.rows, self.cols
 
     @property
+    def form(self) -> tuple[int, int, int, bool]:
+        """What is alike in matrices that are cut alike, wherever they lie."""
+        return self.itemsize, self.rows, self.cols, self.transposed
+
+    @property
     def size(self) -> int:
         return self.rows * self.cols * self.itemsize
 

@@ -15,11 +15,11 @@ from fp8convert.model.names import experts_module
 from fp8convert.model.patterns import check_patterns
 from fp8convert.model.rules import Experts, Rules
 from fp8convert.paths import PathLike
+from fp8convert.planning.formats import choose_format
 from fp8convert.planning.jobs import Recode
 from fp8convert.planning.review import refuse_quantized
 from fp8convert.planning.selection import Selector
 from fp8convert.planning.shards import Unit
-from fp8convert.planning.target import choose_format
 from fp8convert.planning.units import Units
 from fp8convert.quant.blocks import PORTABLE
 from fp8convert.quant.reference import SAFETENSORS_DTYPES, TORCH_DTYPES

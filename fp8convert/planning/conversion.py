@@ -21,13 +21,13 @@ from fp8convert.model.rules import Role, Rules
 from fp8convert.planning import card, kv_cache, like
 from fp8convert.planning.blocks import choose_block
 from fp8convert.planning.choices import Choices
+from fp8convert.planning.formats import choose_format
 from fp8convert.planning.manifest import record_choices
 from fp8convert.planning.plan import Plan
 from fp8convert.planning.remarks import ask_engines, remarks_on
 from fp8convert.planning.review import check_selection, refuse_quantized, surprises_in
 from fp8convert.planning.selection import Decision, Selector
 from fp8convert.planning.shards import Unit, copied, plan_files
-from fp8convert.planning.target import choose_format
 from fp8convert.planning.units import Units
 from fp8convert.quant.blocks import Block
 

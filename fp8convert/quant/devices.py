@@ -86,7 +86,7 @@ def open_backends(
             return [open_cpu()], f"No GPU is usable. {error}"
     reason = "Chosen with --device."
     if device.kind != "cuda":
-        return [open_cpu() if device.kind == "cpu" else open_reference()], reason
+        return [{"cpu": open_cpu, "reference": open_reference}[device.kind]()], reason
     try:
         return open_cuda(kernels, device), reason
     except Fp8ConvertError as error:

@@ -28,13 +28,9 @@ class Demand:
 
     @classmethod
     def of(cls, outputs: Sequence[OutputFile]) -> "Demand":
-        jobs = (job for output in outputs for job in output.jobs)
+        jobs = (job for output in outputs for job in output.jobs if isinstance(job, Recode))
         # Jobs of one kernel and shape ask the same, and there may be a million jobs.
-        kinds = {
-            (id(job.kernel), job.weights[2:], job.codes.transposed): job
-            for job in jobs
-            if isinstance(job, Recode)
-        }
+        kinds = {(id(job.kernel), job.weights.form, job.codes.transposed): job for job in jobs}
         return cls(
             {job.kernel.runnable for job in kinds.values()},
             [tiling_of(job) for job in kinds.values()],

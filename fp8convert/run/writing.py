@@ -12,7 +12,7 @@ from fp8convert.run.targets import Target
 
 def write_files(outputs: Sequence[OutputFile], target: Target, executor: Executor) -> list[str]:
     """Returns the names of the weights in which a matrix had nothing above the recipe's floor."""
-    alive: set[int] = set()
+    alive: set[int] = set()  # the ids of the jobs in which a strip has seen a weight above it
 
     def begin(output: OutputFile) -> Sink:
         sink = target.open(output)

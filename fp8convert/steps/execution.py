@@ -93,7 +93,10 @@ def carry_out(plan: Plan, files: JoinedFiles, how: Execution, report: Progress) 
                 f"Rank {some(list(map(str, absent)))} never started, so this one takes over."
             )
             dead += write(folder.pending([file for i in absent for file in shares[i]]))
-        complete = sees_all if folder.comparing else complete or folder.commit()
+        if folder.comparing:
+            complete = sees_all
+        elif not complete:  # the files that were missing may be there by now
+            complete = folder.commit()
         if not complete and rank.count == 1:
             raise Fp8ConvertError(
                 f"A finished file in {how.folder} was changed before the commit. Run the same "
