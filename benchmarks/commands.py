@@ -66,13 +66,14 @@ def _measure(settings: Settings) -> Iterator[tuple[tuple[str, str], Times]]:
             "cp and sync": rivals.copy(*folders),
             "bare I/O": rivals.bare_io(*folders),
         }
-        slow = {  # these take minutes, so each runs once
+        slow = {  # these take minutes, so each is timed once
             "usual script": rivals.usual_script(*folders),
             "under torch.compile": rivals.usual_script(*folders, "compiled"),
         }
         if settings.peer_python:
             slow["llm-compressor"] = rivals.llm_compressor(*folders, settings.peer_python)
-        run_command(slow["under torch.compile"])  # fills its cache of kernels
+        for command in slow.values():  # loads their libraries, and fills torch.compile's cache
+            timed(command, "warm")
         for cache in "warm", "cold":
             print(f"{title}, {cache}", file=sys.stderr)
             times = in_turns(

@@ -5,11 +5,11 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
 from statistics import median
 
 import torch
 
-from benchmarks import triton_kernel
 from benchmarks.measure import Settings, Times, in_turns, ratio, seconds
 from fp8convert.quant import reference
 from fp8convert.quant.backend import Dtype, Kernel
@@ -43,8 +43,13 @@ def run(settings: Settings) -> None:
     settings.table("cuda kernel", columns, (list(_row(*case)) for case in CASES))
     columns = ["recipe", "weights", "Triton / ours", "torch.compile / ours"]
     rows = (_against_compilers(recipe, shape) for recipe in ("ue8m0", "float") for shape in SHAPES)
-    settings.table("cuda rivals", columns, rows)
+    settings.table("cuda rivals", columns, rows if compilers_have_fp8() else [])
     settings.table("pcie", ["weights", "link, GB/s", "link / ours"], map(_against_link, STRIPS))
+
+
+def compilers_have_fp8() -> bool:
+    """Triton, through which `torch.compile` goes too, has no e4m3 before sm_89."""
+    return bool(find_spec("triton")) and torch.cuda.get_device_capability() >= (8, 9)
 
 
 def _row(dtype: Dtype, block: Block, recipe: str, software_cast: bool) -> Iterator[str]:
@@ -63,6 +68,8 @@ def _row(dtype: Dtype, block: Block, recipe: str, software_cast: bool) -> Iterat
 
 def _against_compilers(recipe: str, shape: tuple[int, int]) -> list[str]:
     """Triton gets its best number of warps."""
+    from benchmarks import triton_kernel
+
     arithmetic = RECIPES[recipe].arithmetic
     torch.compiler.reset()
     compiled = torch.compile(partial(reference.quantize, block=PORTABLE, recipe=arithmetic))
@@ -75,6 +82,12 @@ def _against_compilers(recipe: str, shape: tuple[int, int]) -> list[str]:
         tritons = {f"{warps} warps": partial(triton, warps) for warps in triton_kernel.WARPS}
         steps = {"ours": ours, "compiled": lambda i: compiled(arrays[0][i]), **tritons}
         times = _in_turns(steps, len(arrays[0]))
+        ours(0)
+        right = arrays[1][0].clone()
+        arrays[1][0].zero_()
+        triton(triton_kernel.WARPS[0], 0)
+    # Its division is not exact, so a few codes may differ.
+    assert (arrays[1][0] != right).float().mean() < 0.01, "the Triton kernel gives other codes"
     best = min((times[name] for name in tritons), key=median)
     ratios = (ratio(theirs, times["ours"]) for theirs in (best, times["compiled"]))
     return [f"`{recipe}`", f"{shape[0]}x{shape[1]}", *ratios]
@@ -125,10 +138,10 @@ def copy_of(moved: int, count: int) -> Step:
 
 
 def gpu_seconds(step: Step, count: int) -> float:
-    # The card spins while the steps are queued, so Python's time stays out of the figures. A CUDA
-    # graph would do that too, but it runs some copies a third slower, which flatters the kernel.
+    # The card spins for 50 ms while the steps are queued, so Python's time stays out of the
+    # figures. A CUDA graph would do that too, but runs some copies a third slower.
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(20_000_000)
+    torch.cuda._sleep(100_000_000)
     start.record()
     for i in range(count):
         step(i)

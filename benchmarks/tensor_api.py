@@ -6,7 +6,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.cuda_kernel import copy_of, gpu_seconds
+from benchmarks.cuda_kernel import compilers_have_fp8, copy_of, gpu_seconds
 from benchmarks.measure import Settings, in_turns, ratio, seconds
 from fp8convert import per_token_quant, quantize
 from fp8convert.quant import reference
@@ -34,10 +34,9 @@ def _row(function: Callable, block: Block, shape: tuple[int, ...]) -> Iterator[s
     compiled = torch.compile(
         partial(reference.quantize, block=block, recipe=RECIPES["ue8m0"].arithmetic)
     )
-    calls = {
-        "ours": lambda: function(given),
-        "compiled": lambda: [compiled(one) for one in matrices],
-    }
+    calls = {"ours": lambda: function(given)}
+    if compilers_have_fp8():
+        calls["compiled"] = lambda: [compiled(one) for one in matrices]
     count = max(min(10**9 // tensor.numel(), 100), 2)
 
     def with_launches(call: Callable[[], object]) -> float:
@@ -47,7 +46,7 @@ def _row(function: Callable, block: Block, shape: tuple[int, ...]) -> Iterator[s
     yield f"`{function.__name__}`"
     yield "x".join(map(str, shape))
     yield f"{1e6 * median(wall['ours']) / count:.0f}"
-    yield ratio(wall["compiled"], wall["ours"])
+    yield ratio(wall["compiled"], wall["ours"]) if "compiled" in wall else ""
     if tensor.nbytes < 500e6:  # it would stay in the L2 cache
         yield ""
         return
