@@ -26,7 +26,7 @@ def scan(tile: Read, tally: Tally) -> None:
         tally.mark("bad_scale", _are_bad(scales), model.block)
         if model.declared and model.declared.powers_of_two:
             tally.mark("no_power_of_two", np.frexp(scales)[0] != 0.5, model.block)
-    elif (dtype := tile.dtype) is not None:
+    elif (dtype := tile.weight.dtype) is not None:
         if is_weight(name) and not math.isfinite(dtype.amax(values)):
             tally.mark("not_finite", ~np.isfinite(dtype.widen(values)))
         elif name.endswith("_scale") and is_of_activations(name):

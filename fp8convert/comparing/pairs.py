@@ -77,7 +77,8 @@ def pair_up(
         for name, text in model.faults().items()
     ]
     if only:
-        names = _selected(only, [*ours.values(), *theirs.values()], [*a.faults(), *b.faults()])
+        unreadable = [one.tensor for one in found if one.tensor is not None]
+        names = _selected(only, [*ours.values(), *theirs.values()], unreadable)
         ours, theirs = ({n: w for n, w in side.items() if n in names} for side in (ours, theirs))
         found = [one for one in found if one.tensor in names]
 

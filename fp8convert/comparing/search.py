@@ -34,11 +34,7 @@ def search(
 
     None if no kernel writes such a checkpoint.
     """
-    pairs = [
-        p
-        for p in pairs
-        if p.a and p.b.scales and p.b.values.size and p.a.tensor.dtype in Dtype.__members__
-    ]
+    pairs = [p for p in pairs if p.a and p.b.scales and p.b.values.size and p.a.dtype is not None]
     stored = {pair.b.scale_tensor.dtype for pair in pairs if pair.b.scale_tensor}
     block = fp8.block
     ours = block in SCHEMES.values() or (block.rows in BLOCK_ROWS and block.cols in BLOCK_COLS)
@@ -72,8 +68,9 @@ def _nearest(candidates: Candidates, samples: Sequence[Sample], backend: Backend
         codes = np.empty_like(sample.codes)
         for members in candidates.classes(sample.scales):
             scales = candidates.apply(members[0], backend, sample, codes)
-            wrong = int((codes != sample.codes).sum() + (scales != sample.scales).sum())
-            misses.update({recipe.name: wrong for recipe in members})
+            wrong = np.count_nonzero(codes != sample.codes)
+            wrong += np.count_nonzero(scales != sample.scales)
+            misses.update({recipe.name: int(wrong) for recipe in members})
     return min(candidates.recipes, key=lambda recipe: misses[recipe.name])
 
 

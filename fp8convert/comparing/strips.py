@@ -18,7 +18,7 @@ from fp8convert.comparing.pairs import Pair, is_flat
 from fp8convert.comparing.tallies import Tally
 from fp8convert.comparing.tolerance import Read, side_of
 from fp8convert.formats.inventory import Inventory, Weight
-from fp8convert.quant.backend import Bits, Dtype
+from fp8convert.quant.backend import Bits
 from fp8convert.quant.blocks import CHANNEL, WHOLE, Block
 from fp8convert.quant.cpu import same_bytes
 from fp8convert.quant.measure import measurer
@@ -66,8 +66,7 @@ class Comparison:
         tiles = self.tiling(pair).tiles(budget, pair.rows)
         if is_flat(pair.b):
             tiles = (Tile(0, tile.row, 1, tile.rows) for tile in tiles)
-        dtype = Dtype.__members__.get(pair.a.tensor.dtype) if pair.a else None
-        if pair.a and pair.b.scales and self.candidates and dtype is not None:
+        if pair.a and pair.b.scales and self.candidates and (dtype := pair.a.dtype) is not None:
             strip = partial(CompareStrip, self, pair)
             yield from with_amax(pair.a.tensor, pair.a.values, dtype, self.b.block, tiles, strip)
         else:
@@ -107,11 +106,11 @@ class CompareStrip(NamedTuple):
             self.comparison.tallies[self.pair.b.name].add(tally, self.tile)
 
     def _compare(self, a: Read, b: Read, tally: Tally, work: Workspace) -> None:
-        candidates = self.comparison.candidates
-        if b.scales is not None and candidates and a.dtype is not None:
+        candidates, dtype = self.comparison.candidates, a.weight.dtype
+        if b.scales is not None and candidates and dtype is not None:
             amax = self.amax.wait(work.stop) if self.amax else None
             codes = work.array(b.values.shape, np.uint8)
-            sample = Sample(a.dtype, a.values, amax, b.values, b.scales)
+            sample = Sample(dtype, a.values, amax, b.values, b.scales)
             scales = candidates.test(work.backend, sample, codes)
             _compare_codes(
                 b if scales is None else b._replace(values=codes, scales=scales), b, tally
@@ -126,7 +125,7 @@ class CompareStrip(NamedTuple):
 
     def _measure(self, a: Read, b: Read, tally: Tally) -> None:
         same = "bytes" not in tally.firsts and (a.scales is None) == (b.scales is None)
-        if any(read.scales is None and read.dtype is None for read in (a, b)):
+        if any(read.scales is None and read.weight.dtype is None for read in (a, b)):
             if not same:  # integers and the like are equal or different
                 tally.firsts["values"] = tally.firsts["beyond"] = tally.firsts["bytes"]
                 tally.beyond = 1

@@ -22,11 +22,6 @@ class Read(NamedTuple):
     scales: Bits | None
 
     @property
-    def dtype(self) -> Dtype | None:
-        """None unless the kernels read it as weights."""
-        return Dtype.__members__.get(self.weight.tensor.dtype)
-
-    @property
     def scale_values(self) -> NDArray[np.float32] | None:
         stored = self.weight.scale_tensor
         if not stored or self.scales is None:

@@ -48,6 +48,11 @@ class Weight(NamedTuple):
     scale_tensor: Tensor | None = None
     scales: Matrix | None = None
 
+    @property
+    def dtype(self) -> Dtype | None:
+        """None unless the kernels read it as weights."""
+        return Dtype.__members__.get(self.tensor.dtype)
+
 
 class Inventory:
     def __init__(self, source: Source, own_rules: Document | None = None) -> None:
@@ -84,10 +89,10 @@ class Inventory:
     def faults(self) -> dict[str, str]:
         """The weights that cannot be read, each with a sentence that says why."""
         faults = dict(self._misshapen)
+        for name in (codes.name for codes in self.quantized if codes.name not in self.scale_of):
+            faults[name] = f"{name} is FP8, but has no scales."
         for name, tensor in self.tensors.items():
-            if tensor.dtype == CODES and name not in self.scale_of:
-                faults[name] = f"{name} is FP8, but has no scales."
-            elif tensor.dtype.startswith("F8_E5M2") or tensor.dtype.endswith("FNUZ"):
+            if tensor.dtype.startswith("F8_E5M2") or tensor.dtype.endswith("FNUZ"):
                 faults[name] = f"{name} is {tensor.dtype}, and only e4m3fn can be read."
         return faults | dict(self._misfits(self.block))
 

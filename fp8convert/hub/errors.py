@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
+from typing import TypeGuard
 
 from huggingface_hub import HfApi, constants, errors, get_token
 
@@ -17,6 +18,11 @@ class Unreachable(Fp8ConvertError):
 def cause_of(error: Exception) -> str:
     status = status_of(error)
     return f"HTTP {status}" if status else type(error.__cause__ or error).__name__
+
+
+def _is_of_this_machine(error: Exception) -> TypeGuard[OSError]:
+    """The client's own errors and the network's are OSErrors too."""
+    return isinstance(error, OSError) and bool(error.errno) and not is_network_error(error)
 
 
 @contextmanager
@@ -50,7 +56,7 @@ def reading(repo: str, revision: str | None, file: str | None = None) -> Iterato
             raise Fp8ConvertError(
                 f"'{repo}' is neither a path nor a Hub repo that you can read. {_why(repo, status)}"
             ) from error
-        if isinstance(error, OSError) and error.errno and not is_network_error(error):
+        if _is_of_this_machine(error):
             raise Fp8ConvertError(
                 f"Cannot use the Hub cache at {constants.HF_HUB_CACHE}: {error.strerror}. "
                 "Mend that, or point HF_HOME at another folder."
@@ -93,7 +99,7 @@ def writing(repo: str) -> Iterator[None]:
         ) from error
     except Exception as error:
         status = status_of(error)
-        if isinstance(error, OSError) and error.errno and not is_network_error(error):
+        if _is_of_this_machine(error):
             raise explain(f"read {error.filename}", error) from error
         step = {
             400: "Check the model card's metadata and the branch's name, then run again",

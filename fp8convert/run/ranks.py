@@ -23,6 +23,8 @@ class Rank:
 
     def shares(self, files: Sequence[OutputFile]) -> list[list[OutputFile]]:
         """Each rank's files: the largest first, to the rank that has the fewest bytes."""
+        if self.count == 1:  # nothing to balance, so the plan's order stays
+            return [list(files)]
         loads = [(0, index) for index in range(self.count)]
         shares: list[list[OutputFile]] = [[] for _ in loads]
         for file in sorted(files, key=lambda file: -file.source_bytes):

@@ -82,7 +82,7 @@ def carry_out(plan: Plan, files: JoinedFiles, how: Execution, report: Progress) 
 
         # Comparing leaves no trace in the folder, so only a rank that sees all can vouch for it.
         sees_all, shares = folder.comparing and rank.index == 0, rank.shares(plan.files)
-        mine = plan.files if sees_all or rank.count == 1 else shares[rank.index]
+        mine = plan.files if sees_all else shares[rank.index]
         pending = folder.join(rank, mine)
         resumed = _note_resumed(mine, pending, report)
         dead = write(pending)
