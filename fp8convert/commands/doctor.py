@@ -57,6 +57,10 @@ def doctor() -> DoctorResult:
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
+    with suppress(ImportError, Fp8ConvertError):
+        from fp8convert.quant import nvrtc
+
+        versions["nvrtc"] = "{}.{}".format(*nvrtc.version())
     ok = all(check.status != "failed" for check in checks)
     return DoctorResult(ok=ok, backends=tuple(checks), versions=versions)
 

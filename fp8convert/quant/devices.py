@@ -15,7 +15,8 @@ from fp8convert.sizes import format_size
 GPU_WORTHWHILE_BYTES = 10_000_000_000
 
 NO_BINDINGS = (
-    "cuda-bindings is not installed. For an NVIDIA GPU, install fp8convert's `cuda` extra."
+    "cuda-bindings is not installed. For an NVIDIA GPU, install fp8convert's `cuda` extra, or "
+    "`cuda12` for a CUDA 12 driver."
 )
 NO_CPU_KERNEL = (
     "The C++ kernel is not installed, so the CPU runs the torch reference: the same bytes, but "

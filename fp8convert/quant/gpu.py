@@ -8,7 +8,7 @@ from cuda.bindings import driver
 
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.quant.backend import Kernel
-from fp8convert.quant.nvrtc import Variant, cubin
+from fp8convert.quant.nvrtc import Variant, check_driver, cubin
 
 OLDEST_ARCH = 80
 FIRST_ARCH_WITH_CAST = 89
@@ -20,7 +20,14 @@ _TYPES = (None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
 
 def call(function: str, *arguments: Any) -> Any:
     """A driver function's result, or our error in place of its status."""
-    status, *results = getattr(driver, function)(*arguments)
+    try:
+        status, *results = getattr(driver, function)(*arguments)
+    except RuntimeError as error:  # the bindings load the library at the first call
+        raise Fp8ConvertError(
+            "No NVIDIA driver is installed."
+            if function == "cuInit"
+            else f"The NVIDIA driver lacks {function}. Upgrade it."
+        ) from error
     if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
         raise Fp8ConvertError("The NVIDIA driver sees no GPU. Check CUDA_VISIBLE_DEVICES.")
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
@@ -36,10 +43,7 @@ def call(function: str, *arguments: Any) -> Any:
 
 
 def count_gpus() -> int:
-    try:
-        call("cuInit", 0)
-    except RuntimeError as error:  # the bindings load the library at the first call
-        raise Fp8ConvertError("No NVIDIA driver is installed.") from error
+    call("cuInit", 0)
     return int(call("cuDeviceGetCount"))
 
 
@@ -55,6 +59,7 @@ class Gpu:
             raise Fp8ConvertError(
                 f"The {self.name} is sm_{self.arch}; the kernel needs sm_{OLDEST_ARCH} or later."
             )
+        check_driver(call("cuDriverGetVersion"))
         self.hardware_cast = self.arch >= FIRST_ARCH_WITH_CAST and not software_cast
         # The primary context is torch's too, so its pointers and streams are valid here.
         self._context = call("cuDevicePrimaryCtxRetain", self._device)

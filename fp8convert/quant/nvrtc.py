@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cuda.bindings
+from cuda.bindings import nvrtc
 
 from fp8convert.errors import Fp8ConvertError, explained
 from fp8convert.paths import expand
@@ -17,6 +17,9 @@ from fp8convert.quant.installed import kernels_folder
 
 # Each float32 operation rounds once, as on the CPU.
 _EXACT = ("--fmad=false", "--prec-div=true", "--ftz=false")
+# Up to 13.1, NVRTC would take a generic lambda for host code and refuse it. Warnings would
+# bury the cause of an error.
+_LANGUAGE = ("--std=c++17", "--device-as-default-execution-space", "--disable-warnings")
 _HEADERS = ("fp8.h", "recipe.h", "runs.h")
 _RUN = 8  # weights that a thread loads at once
 
@@ -59,7 +62,7 @@ class Variant:
     @property
     def macros(self) -> list[str]:
         fields = self.kernel.arithmetic.fields
-        recipe = (f"{f.hex()}f" if isinstance(f, float) else f"{f:d}" for f in fields)
+        recipe = (f"{f.hex()}f" if isinstance(f, float) else str(int(f)) for f in fields)
         return [
             f"-DDTYPE={self.kernel.dtype.value}",
             f"-DRECIPE={','.join(recipe)}",
@@ -72,14 +75,41 @@ class Variant:
         ]
 
 
+def version() -> tuple[int, int]:
+    """Of the NVRTC that the bindings load: one already in the process, else the newest wheel's."""
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError as error:  # the bindings load the library at the first call
+        raise Fp8ConvertError(
+            "NVRTC, CUDA's run-time compiler, is missing. Install fp8convert's `cuda` extra, or "
+            "`cuda12` for a CUDA 12 driver."
+        ) from error
+    return major, minor
+
+
+def check_driver(cuda_version: int) -> None:
+    """A driver loads the machine code of its own major version, and of earlier ones.
+
+    `cuda_version` is the driver's: 12080 for CUDA 12.8.
+    """
+    (major, minor), supported = version(), cuda_version // 1000
+    if major > supported:
+        instead = ", or install fp8convert's `cuda12` extra and uninstall nvidia-cuda-nvrtc"
+        raise Fp8ConvertError(
+            f"NVRTC {major}.{minor} needs a driver for CUDA {major}, and this one is for CUDA "
+            f"{supported}.{cuda_version % 1000 // 10}. Upgrade the NVIDIA driver"
+            f"{instead if supported == 12 else ''}."
+        )
+
+
 def cubin(variant: Variant) -> bytes:
     """Machine code for the variant, from the cache if it is there and whole."""
     with explained("read the CUDA source; install fp8convert again"):
         source, *headers = (
             (kernels_folder() / name).read_bytes() for name in (variant.source, *_HEADERS)
         )
-    options = [f"--gpu-architecture=sm_{variant.arch}", "--std=c++17", *_EXACT, *variant.macros]
-    key = hashlib.sha256(repr((source, headers, options, cuda.bindings.__version__)).encode())
+    options = [f"--gpu-architecture=sm_{variant.arch}", *_LANGUAGE, *_EXACT, *variant.macros]
+    key = hashlib.sha256(repr((source, headers, options, version())).encode())
     cache = os.environ.get("XDG_CACHE_HOME") or expand("~/.cache")
     path = Path(cache, "fp8convert", f"{key.hexdigest()[:32]}.kernel")
 
@@ -97,15 +127,8 @@ def cubin(variant: Variant) -> bytes:
 
 
 def _compile(source: bytes, headers: list[bytes], options: list[str]) -> bytes:
-    from cuda.bindings import nvrtc
-
     names = [name.encode() for name in _HEADERS]
-    try:
-        _, program = nvrtc.nvrtcCreateProgram(source, b"kernel.cu", len(names), headers, names)
-    except RuntimeError as error:  # the bindings load the library at the first call
-        raise Fp8ConvertError(
-            "NVRTC, CUDA's run-time compiler, is missing. Install fp8convert's `cuda` extra."
-        ) from error
+    _, program = nvrtc.nvrtcCreateProgram(source, b"kernel.cu", len(names), headers, names)
 
     def output(size_of: Any, read: Any) -> bytes:
         buffer = bytearray(size_of(program)[1])

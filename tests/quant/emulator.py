@@ -45,6 +45,7 @@ class Driver:
 
     def __init__(self):
         self.major, self.count, self.free = 8, 1, 1 << 40
+        self.cuda_version = 13000
         self.launches = Counter()  # by GPU
         self.after_launch = lambda codes_address: OK
         self.memory = {}
@@ -64,6 +65,9 @@ class Driver:
 
     def cuInit(self, flags):
         return (OK,)
+
+    def cuDriverGetVersion(self):
+        return OK, self.cuda_version
 
     def cuDeviceGetCount(self):
         return OK, self.count

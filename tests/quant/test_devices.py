@@ -65,6 +65,7 @@ def test_doctor_fails_a_faulty_gpu(driver):
     result = fp8convert.doctor()
     assert not result.ok
     assert [check.device for check in result.backends if check.status == "failed"] == ["cuda"]
+    assert result.versions["nvrtc"].startswith(("12.", "13."))
 
 
 def test_a_gpu_fault_in_the_middle_of_a_run_leaves_nothing(driver, src, dst):
@@ -77,6 +78,53 @@ def test_a_gpu_that_is_too_old_or_not_there_is_refused(driver, src, dst):
     assert_refused(src, dst, "There is no cuda:1", device="cuda:1")
     driver.major = 7
     assert_refused(src, dst, "is sm_70; the kernel needs sm_80", device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("nvrtc", "cuda", "advice"),
+    [
+        ((13, 0), 12080, "CUDA 12.8. Upgrade the NVIDIA driver, or install fp8convert's `cuda12`"),
+        ((12, 6), 11080, "CUDA 11.8. Upgrade the NVIDIA driver."),
+    ],
+)
+def test_a_driver_that_is_older_than_nvrtc_is_refused(
+    driver, any_source_is_large, src, dst, monkeypatch, nvrtc, cuda, advice
+):
+    monkeypatch.setattr("fp8convert.quant.nvrtc.version", lambda: nvrtc)
+    driver.cuda_version = cuda
+    assert_refused(src, dst, advice, device="cuda")
+    result = fp8convert.convert(src, dst)
+    assert result.device == "cpu"
+    assert advice in result.device_reason
+
+
+@pytest.mark.parametrize(("nvrtc", "cuda"), [((12, 9), 12020), ((12, 6), 13000), ((13, 5), 13000)])
+def test_a_driver_of_nvrtcs_major_version_or_a_later_one_is_used(
+    driver, src, dst, monkeypatch, nvrtc, cuda
+):
+    monkeypatch.setattr("fp8convert.quant.nvrtc.version", lambda: nvrtc)
+    driver.cuda_version = cuda
+    assert fp8convert.convert(src, dst, device="cuda").device == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        ("gpu.driver.cuInit", "No NVIDIA driver"),
+        ("gpu.driver.cuDeviceGetName", "driver lacks cuDeviceGetName"),
+        ("nvrtc.nvrtc.nvrtcVersion", "compiler, is missing"),
+    ],
+)
+def test_auto_says_which_library_the_bindings_cannot_load(
+    driver, any_source_is_large, src, dst, monkeypatch, function, reason
+):
+    def not_found(*_):
+        raise RuntimeError("not found")
+
+    monkeypatch.setattr(f"fp8convert.quant.{function}", not_found)
+    result = fp8convert.convert(src, dst)
+    assert result.device == "cpu"
+    assert reason in result.device_reason
 
 
 def test_several_gpus_share_the_work_and_write_the_cpus_folder(driver, tmp_path):

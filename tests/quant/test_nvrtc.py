@@ -1,11 +1,28 @@
+import pickle
+import subprocess
+import sys
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 
 from fp8convert import Fp8ConvertError
+from fp8convert.quant.arithmetic import ScaleDtype
+from fp8convert.quant.blocks import CHANNEL
+from fp8convert.quant.installed import kernels_folder
+from tests.quant.groups import environment_with
 from tests.quant.test_backends import DEFAULT, KERNELS, SPREAD
 
 nvrtc = pytest.importorskip("fp8convert.quant.nvrtc", exc_type=ModuleNotFoundError)
+
+# The bindings take an NVRTC that the process has loaded before any other.
+COMPILE = """
+import ctypes, pickle, sys
+ctypes.CDLL(sys.argv[1])
+from fp8convert.quant import nvrtc
+codes = [nvrtc.cubin(variant) for variant in pickle.load(sys.stdin.buffer)]
+pickle.dump((nvrtc.version(), codes), sys.stdout.buffer)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +40,39 @@ def test_the_kernels_compile(arch, inputs):
         assert b".text.kernel" in code
 
 
+@pytest.mark.parametrize(
+    ("group", "version"), [("nvrtc-oldest", (12, 6)), ("nvrtc-of-torch", (13, 0))]
+)
+def test_the_kernels_compile_with_the_older_nvrtcs_that_users_have(group, version):
+    folder, environment = environment_with(group)
+    library = next(folder.rglob(f"libnvrtc.so.{version[0]}"))
+    # Each source with each dtype, and a third of the recipes, with cards and launches in turn.
+    rows = [replace(kernel, block=CHANNEL) for kernel in KERNELS[1::2]]
+    inverse = [replace(kernel, inverse=True) for kernel in KERNELS[::2]]
+    targets = cycle([(80, False, 1), (89, True, 384), (90, True, 1), (80, False, 384)])
+    kernels = *KERNELS[1::2], *rows, *inverse, *SPREAD[version[0] % 3 :: 3]
+    variants = [nvrtc.Variant(kernel, *next(targets)) for kernel in kernels]
+    assert {one.source for one in variants} == {p.name for p in kernels_folder().glob("*.cu")}
+    done = subprocess.run(
+        [sys.executable, "-c", COMPILE, library],
+        input=pickle.dumps(variants),
+        env=environment | {"LD_LIBRARY_PATH": str(library.parent)},  # for 13.0's builtins
+        capture_output=True,
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    loaded, codes = pickle.loads(done.stdout)
+    assert loaded == version
+    assert [b".text.kernel" in code for code in codes] == [True] * len(variants)
+
+
+def test_the_macros_are_the_same_where_enums_format_as_in_python_3_10(monkeypatch):
+    variant = nvrtc.Variant(DEFAULT, 90, hardware_cast=True)
+    macros = variant.macros
+    monkeypatch.setattr(ScaleDtype, "__format__", lambda self, spec: format(str(self), spec))
+    assert variant.macros == macros
+    assert f"-DRECIPE=0,0,0,{(1e-4).hex()}f,0,0,4" in macros
+
+
 def test_a_compiler_error_is_our_error():
     with pytest.raises(Fp8ConvertError, match="NVRTC cannot compile"):
         nvrtc.cubin(nvrtc.Variant(DEFAULT, 80, hardware_cast=True))
@@ -36,6 +86,14 @@ def test_the_cache_spares_a_second_compilation_unless_it_is_damaged(cache, monke
     assert nvrtc.cubin(nvrtc.Variant(DEFAULT, 90, hardware_cast=False)) == b"compiled again"
     for path in cache.rglob("*.kernel"):
         path.write_bytes(path.read_bytes()[:-1])
+    assert nvrtc.cubin(variant) == b"compiled again"
+
+
+def test_code_from_another_nvrtc_is_not_taken_from_the_cache(monkeypatch):
+    variant = nvrtc.Variant(DEFAULT, 90, hardware_cast=True)
+    nvrtc.cubin(variant)
+    monkeypatch.setattr(nvrtc, "_compile", lambda *_: b"compiled again")
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 0))
     assert nvrtc.cubin(variant) == b"compiled again"
 
 
