@@ -1,16 +1,22 @@
-# Each target sets up what it needs in .venv. It takes Python 3.10 or later and a C++ compiler.
+# Each target sets up what it needs in .venv. It takes a C++ compiler, and Python 3.10 or later for
+# `make demo` and 3.11 or later for the rest.
 PYTHON ?= python3
 BIN := .venv/bin
+PRODUCT := .venv/product
 INSTALLED := .venv/installed
+SOURCES := pyproject.toml $(wildcard kernels/*.* kernels/*/*)
+EXTRA_GROUPS := $(patsubst %,build/groups/%/installed,nvrtc-oldest nvrtc-of-torch triton)
 PEER := build/peer
+RESULTS ?= build/gpu-results.txt
 
 .PHONY: demo test lint faults gpu gpu-offline bench
 
-demo: $(INSTALLED)
+demo: $(PRODUCT)
 	$(BIN)/fp8convert convert HuggingFaceTB/SmolLM2-135M-Instruct out
 
 # The tests start the command hundreds of times, so its bytecode must be kept.
-test: lint
+test: $(INSTALLED)
+	$(MAKE) -j 2 lint $(EXTRA_GROUPS)
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(INSTALLED)
@@ -22,26 +28,36 @@ lint: $(INSTALLED)
 faults: $(INSTALLED)
 	$(BIN)/python -m pytest tests/run/test_resume.py --kills 200
 
-define on_gpu
-	$(1) -m pytest -m gpu --require-gpu
-	$(1) -m benchmarks gpu
-endef
-
 gpu: $(INSTALLED)
-	$(call on_gpu,$(BIN)/python)
+	$(BIN)/python -m benchmarks.on_gpu "$(RESULTS)" $(STEPS)
 
 # For a GPU machine with no network, whose own Python has the dependencies and the test tools.
 gpu-offline:
 	$(PYTHON) -m pip install -q --no-index --no-build-isolation --no-deps -U --target build/site .
-	$(call on_gpu,PYTHONPATH=$(CURDIR)/build/site $(PYTHON))
+	PYTHONPATH="$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" \
+	  $(PYTHON) -m benchmarks.on_gpu "$(RESULTS)" $(STEPS)
 
 bench: $(INSTALLED) $(PEER)/installed
 	$(BIN)/python -m benchmarks cpu --peer-python $(PEER)/bin/python --page docs/benchmarks.md
 
-$(INSTALLED): pyproject.toml $(wildcard kernels/*.* kernels/*/*)
+define install
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q "pip>=25.1"
-	$(BIN)/python -m pip install -q --group dev --editable .
+	$(BIN)/python -m pip install -q --group $(1) --editable .
+	touch $(PRODUCT) $@
+endef
+
+$(PRODUCT): $(SOURCES)
+	$(call install,torch)
+
+$(INSTALLED): $(SOURCES)
+	@$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -c 'import sys; sys.exit(sys.version_info < (3, 11) \
+	  and "The tests need Python 3.11 or later. Remove .venv, and add PYTHON=python3.11 to the command.")'
+	$(call install,dev)
+
+build/groups/%/installed: pyproject.toml | $(INSTALLED)
+	rm -rf $(@D) && mkdir -p $(@D)
+	$(BIN)/python -m pip install -q --no-deps --no-compile --target $(@D) --group $*
 	touch $@
 
 $(PEER)/installed:

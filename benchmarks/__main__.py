@@ -3,10 +3,8 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
+from benchmarks import CPU, GPU
 from benchmarks.measure import Settings
-
-CPU = ("cpu_kernel", "commands", "checks", "memory", "scaling", "streaming", "accuracy")
-GPU = ("cuda_kernel", "tensor_api", "cuda_command")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("suites", nargs="+", choices=("cpu", "gpu", *CPU, *GPU))

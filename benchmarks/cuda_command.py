@@ -15,6 +15,7 @@ from benchmarks.measure import Settings, in_turns, ratio, seconds_to_disk
 from fp8convert.sizes import format_size
 
 MEMORY = "/dev/shm"
+MODELS = dense(9), dense(36)
 
 
 def run(settings: Settings) -> None:
@@ -28,7 +29,7 @@ def run(settings: Settings) -> None:
 
 def _rows(place: Path, rounds: int) -> Iterator[list[str]]:
     model, out = folders = place / "model", place / "out"
-    for shards in dense(9), dense(36):
+    for shards in MODELS:
         size = sum(tensor.size for tensors in shards for tensor in tensors)
         if shutil.disk_usage(place).free < 1.6 * size:
             yield [format_size(size), "no room", "", "", ""]

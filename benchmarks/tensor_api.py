@@ -6,7 +6,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.cuda_kernel import compilers_have_fp8, copy_of, gpu_seconds
+from benchmarks.cuda_timing import compilers_have_fp8, copy_of, gpu_seconds
 from benchmarks.measure import Settings, in_turns, ratio, seconds
 from fp8convert import per_token_quant, quantize
 from fp8convert.quant import reference
@@ -19,6 +19,8 @@ CASES = (
     *((quantize, PORTABLE, shape) for shape in ((128, 128), (2048, 7168), (32768, 16384))),
     (quantize, PORTABLE, (256, 2048, 7168)),
 )
+MOST_CALLS = 100  # in one timing
+BEYOND_CACHE = 500e6  # bytes; a smaller input would stay in the L2 cache in part
 
 
 def run(settings: Settings) -> None:
@@ -37,7 +39,7 @@ def _row(function: Callable, block: Block, shape: tuple[int, ...]) -> Iterator[s
     calls = {"ours": lambda: function(given)}
     if compilers_have_fp8():
         calls["compiled"] = lambda: [compiled(one) for one in matrices]
-    count = max(min(10**9 // tensor.numel(), 100), 2)
+    count = max(min(10**9 // tensor.numel(), MOST_CALLS), 2)
 
     def with_launches(call: Callable[[], object]) -> float:
         return seconds(lambda: ([call() is None for _ in range(count)], torch.cuda.synchronize()))
@@ -47,7 +49,7 @@ def _row(function: Callable, block: Block, shape: tuple[int, ...]) -> Iterator[s
     yield "x".join(map(str, shape))
     yield f"{1e6 * median(wall['ours']) / count:.0f}"
     yield ratio(wall["compiled"], wall["ours"]) if "compiled" in wall else ""
-    if tensor.nbytes < 500e6:  # it would stay in the L2 cache
+    if tensor.nbytes < BEYOND_CACHE:
         yield ""
         return
     copy = copy_of(3 * tensor.numel() + 4 * tensor.numel() // (block.rows * block.cols), 1)

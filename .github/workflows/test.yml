@@ -16,7 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { os: ubuntu-24.04, python: "3.10" }
+          - { os: ubuntu-24.04, python: "3.11" }
           - { os: ubuntu-24.04, python: "3.13" }
           - { os: ubuntu-24.04-arm, python: "3.12" }
     steps:
@@ -25,3 +25,16 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: bash .ci/run
+
+  # The test tools need Python 3.11. These tests need only the product and pytest.
+  oldest-python:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.10"
+      - run: make demo
+      - run: .venv/bin/pip install -q pytest hypothesis
+      - run: .venv/bin/python -m pytest tests/quant/test_devices.py tests/quant/test_nvrtc.py
