@@ -44,7 +44,7 @@ define install
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q "pip>=25.1"
 	$(BIN)/python -m pip install -q --group $(1) --editable .
-	touch $(PRODUCT) $@
+	touch $(sort $(PRODUCT) $@)
 endef
 
 $(PRODUCT): $(SOURCES)
@@ -55,7 +55,8 @@ $(INSTALLED): $(SOURCES)
 	  and "The tests need Python 3.11 or later. Remove .venv, and add PYTHON=python3.11 to the command.")'
 	$(call install,dev)
 
-build/groups/%/installed: pyproject.toml | $(INSTALLED)
+# These hold extensions for one Python, so a new .venv gets them anew.
+build/groups/%/installed: pyproject.toml .venv/pyvenv.cfg
 	rm -rf $(@D) && mkdir -p $(@D)
 	$(BIN)/python -m pip install -q --no-deps --no-compile --target $(@D) --group $*
 	touch $@
