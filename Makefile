@@ -6,10 +6,11 @@ PRODUCT := .venv/product
 INSTALLED := .venv/installed
 SOURCES := pyproject.toml $(wildcard kernels/*.* kernels/*/*)
 EXTRA_GROUPS := $(patsubst %,build/groups/%/installed,nvrtc-oldest nvrtc-of-torch triton)
+ENGINES := build/engines/vllm/installed build/engines/sglang/installed
 PEER := build/peer
 RESULTS ?= build/gpu-results.txt
 
-.PHONY: demo test lint faults gpu gpu-offline bench
+.PHONY: demo test engines sweep lint faults gpu gpu-offline bench
 
 demo: $(PRODUCT)
 	$(BIN)/fp8convert convert HuggingFaceTB/SmolLM2-135M-Instruct out
@@ -18,6 +19,14 @@ demo: $(PRODUCT)
 test: $(INSTALLED)
 	$(MAKE) -j 2 lint $(EXTRA_GROUPS)
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist worksteal
+
+engines: $(INSTALLED)
+	$(MAKE) -j 2 $(ENGINES)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadgroup tests/serving
+
+sweep: $(INSTALLED)
+	$(MAKE) -j 2 $(ENGINES)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.sweep $(FAMILIES)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -59,6 +68,13 @@ $(INSTALLED): $(SOURCES)
 build/groups/%/installed: pyproject.toml .venv/pyvenv.cfg
 	rm -rf $(@D) && mkdir -p $(@D)
 	$(BIN)/python -m pip install -q --no-deps --no-compile --target $(@D) --group $*
+	touch $@
+
+# Without the engines' own dependencies, most of which need a GPU.
+build/engines/%/installed: tests/serving/%.txt
+	$(BIN)/python -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install -q --no-compile torch==2.13.0
+	$(@D)/bin/python -m pip install -q --no-compile --no-deps -r $<
 	touch $@
 
 $(PEER)/installed:

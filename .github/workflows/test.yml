@@ -11,20 +11,20 @@ permissions:
 jobs:
   test:
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 30
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { os: ubuntu-24.04, python: "3.11" }
-          - { os: ubuntu-24.04, python: "3.13" }
-          - { os: ubuntu-24.04-arm, python: "3.12" }
+          - { os: ubuntu-24.04, python: "3.11", run: bash .ci/run }
+          - { os: ubuntu-24.04, python: "3.13", run: make test }
+          - { os: ubuntu-24.04-arm, python: "3.12", run: make test }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: bash .ci/run
+      - run: ${{ matrix.run }}
 
   # The test tools need Python 3.11. These tests need only the product and pytest.
   oldest-python:

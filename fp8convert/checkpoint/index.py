@@ -13,7 +13,14 @@ from fp8convert.messages import some
 
 MAX_TENSORS = 2_000_000  # the FP8 release of a 1T model has 140,000
 SINGLE_SHARD = "model.safetensors"
+SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")  # as we name them
+MTP_SHARD = "mtp.safetensors"  # SGLang loads it, though no index names it
 ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+PIPELINE = "model_index.json"
+NO_DIFFUSERS = (
+    "diffusers loads neither of the formats that fp8convert writes. Use one of its own "
+    "quantization back ends, such as torchao."
+)
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})-of-(\d{1,6})\.safetensors")
 
 Shards = Mapping[str, Sequence[Tensor]]
@@ -58,6 +65,14 @@ def find_shards(files: Files) -> tuple[list[str], dict[str, str] | None]:
             "Finish the download or the copy, then run again."
         )
     return names, weight_map
+
+
+def unlisted_mtp(files: Files, shards: Shards) -> Shards:
+    """The multi-token-prediction layers in a file of their own, unless the shards have them too."""
+    if files.only_shard or MTP_SHARD in shards or MTP_SHARD not in files.sizes:
+        return {}
+    listed = {tensor.name for tensors in shards.values() for tensor in tensors}
+    return {MTP_SHARD: [tensor for tensor in files.header(MTP_SHARD) if tensor.name not in listed]}
 
 
 def check_count(files: Files, tensors: int) -> None:
@@ -126,6 +141,8 @@ def _no_shards(files: Files, names: Sequence[str]) -> BrokenCheckpoint:
             f"{label} is a LoRA adapter, not a model. Merge it into its base with peft's "
             "merge_and_unload(), save that, and convert it."
         )
+    if PIPELINE in names:
+        return BrokenCheckpoint(f"{label} is a diffusers pipeline. {NO_DIFFUSERS}")
     if inner := sorted({n.rpartition("/")[0] for n in names if n.endswith(".safetensors")}):
         return BrokenCheckpoint(
             f"{label} has .safetensors files only in folders inside it ({some(inner)}). "

@@ -54,15 +54,18 @@ class LocalFiles(Files):
 
 
 def _walk(folder: Path, prefix: str, depth: int) -> Iterator[tuple[str, os.stat_result]]:
-    """Links to files are followed, as a snapshot is made of them. Links to folders are not."""
+    """Links are followed, but for one to a folder that it lies in."""
     with explained(f"read {folder}"), os.scandir(folder) as entries:
         for entry in entries:
             if is_clutter(entry.name):
                 continue
             if entry.is_file():
                 yield prefix + entry.name, entry.stat()
-            elif entry.is_dir(follow_symlinks=False):
-                if depth:
+            elif entry.is_dir():
+                above = (folder, *folder.parents[: prefix.count("/")])
+                if depth and not any(
+                    one.resolve().is_relative_to(Path(entry).resolve()) for one in above
+                ):
                     yield from _walk(Path(entry), f"{prefix}{entry.name}/", depth - 1)
             elif not Path(entry).exists():
                 # Listed, so that it is an error only if the conversion needs it.

@@ -1,19 +1,29 @@
-"""Which of a source's other files go with the model: all but other weights and a trainer's."""
+"""Which of a source's other files go with the model: all but copies of it, and a trainer's."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 
 from fp8convert.checkpoint.documents import CARD, CONFIG, INDEX, MANIFEST
 from fp8convert.messages import Note, some
 
-MAX_FOLDERS_DEEP = 3  # below the root
-MAX_SIDE_FILE_BYTES = 256_000_000  # the largest tokenizers have some 50 MB
+MAX_FOLDERS_DEEP = 8  # below the root
 
 _CLUTTER = re.compile(r"\..*|__pycache__|lost\+found|Thumbs\.db|runs|wandb|logs")
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|distcp|gguf|ggml|h5|msgpack|onnx|onnx_data|ot|tflite|nemo)"
     r"(\.index\.json)?",
     re.IGNORECASE,
+)
+# What savers and exporters call the whole model. Inside a folder it may be a part, such as a codec.
+_COPY = re.compile(
+    r"((pytorch|tf|flax|rust|adapter|openvino)_)?model([-._].*)?|consolidated.*|ggml-.*"
+    r"|(en|de)coder(_with_past)?_model.*|.*\.(gguf|ggml|nemo|tflite|distcp)",
+    re.IGNORECASE,
+)
+_FOLDER_OF_COPIES = re.compile(
+    r"original|onnx|openvino|coreml|metal|gguf|mlx|pytorch_model_fsdp.*|optimizer.*|data(sets?)?"
+    r"|(tmp-)?(checkpoint|ckpt|global_step|step|epoch|iter)s?[-_]?\d*"
 )
 # These describe weights that the output lacks, and would mislead a loader.
 _OF_OTHER_WEIGHTS = (
@@ -23,7 +33,12 @@ _OF_OTHER_WEIGHTS = (
     "quantize_config.json",
     "quant_config.json",
 )
-_OF_TRAINING = re.compile(r"trainer_state\.json|latest|events\.out\..*|.*\.(log|jsonl|parquet)")
+_OF_TRAINING = re.compile(
+    r"trainer_state\.json|latest|events\.out\..*|.*\.(log|parquet)"
+    r"|.*(train|eval|valid|test|log|data|predict|metric|result).*\.jsonl"
+    r"|.*(optim|scheduler|scaler|rng_state|_states?|training_args|rank_?\d).*\.(pt|pth|bin|pkl)"
+    r"|optim.*\.safetensors"
+)
 
 
 def is_clutter(name: str) -> bool:
@@ -39,25 +54,47 @@ def choose_side_files(
     sizes: Mapping[str, int], shards: Collection[str]
 ) -> tuple[dict[str, int], list[Note]]:
     """The files to copy, with their sizes."""
-    ours = {CARD, CONFIG, INDEX, MANIFEST, *shards}
-    # A folder with weights in it is another model or another format, side files and all.
-    other_models = {name.split("/")[0] for name in sizes if "/" in name and is_weights(name)}
-    copied, left = {}, set()
-    for name in sorted(sizes.keys() - ours):
-        parts = name.split("/")
+    others = {
+        name: sizes[name]
+        for name in sorted(sizes.keys() - {CARD, CONFIG, INDEX, MANIFEST, *shards})
         # `..` counts as hidden, so no name in a repo's listing can lead out of the output.
-        if len(parts) > MAX_FOLDERS_DEEP + 1 or any(not part or is_clutter(part) for part in parts):
-            continue
-        if parts[0] in other_models:
-            left.add(f"{parts[0]}/")
-        elif (
-            is_weights(name)
-            or name in _OF_OTHER_WEIGHTS
-            or _OF_TRAINING.fullmatch(parts[-1])
-            or sizes[name] > MAX_SIDE_FILE_BYTES
-        ):
+        if name.count("/") <= MAX_FOLDERS_DEEP
+        and all(part and not is_clutter(part) for part in name.split("/"))
+    }
+    copies = _copies(others, sum(sizes[name] for name in shards))
+    copied, left = {}, set()
+    for name, size in others.items():
+        top, slash, _ = name.partition("/")
+        if _place(name) in copies:
+            left.add(top + slash)
+        elif name in _OF_OTHER_WEIGHTS or _OF_TRAINING.fullmatch(name.rpartition("/")[2]):
             left.add(name)
         else:
-            copied[name] = sizes[name]
-    text = f"Not copied, as other weights or training files: {some(sorted(left), 8)}."
-    return copied, [Note(text)] if left else []
+            copied[name] = size
+    reports = (
+        ("Not copied, as other copies of the weights or training files", sorted(left)),
+        ("Copied as they are, since the model may need them", list(filter(is_weights, copied))),
+    )
+    return copied, [Note(f"{text}: {some(names, 8)}.") for text, names in reports if names]
+
+
+def _place(name: str) -> str:
+    """A file's top folder, or the set of shards that it is one of."""
+    top, slash, _ = name.partition("/")
+    return top + slash if slash else re.sub(r"\d+-of-\d+|\.index\.json$", "", name)
+
+
+def _copies(sizes: Mapping[str, int], model_size: int) -> set[str]:
+    """The places that hold the model once more: by their names, or by having just its size."""
+    found, weights = set(), Counter[str]()
+    for name, size in sizes.items():
+        top, inside, rest = name.partition("/")
+        weights[_place(name)] += size * is_weights(name)
+        folder = inside and (rest == MANIFEST or _FOLDER_OF_COPIES.fullmatch(top))
+        if folder or (not inside and is_weights(name) and _COPY.fullmatch(name)):
+            found.add(_place(name))
+    shares = ((place, size / max(model_size, 1)) for place, size in weights.items())
+    # In the same dtype, in fp32 for bf16, or the other way round.
+    return found | {
+        place for place, share in shares if any(abs(share / k - 1) < 0.02 for k in (0.5, 1, 2))
+    }

@@ -1,6 +1,6 @@
 """All that is known of a checkpoint before one weight is read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +8,14 @@ from functools import cached_property
 from fp8convert.checkpoint.documents import CARD, CONFIG, MANIFEST, Document
 from fp8convert.checkpoint.files import Files, Origin
 from fp8convert.checkpoint.header import Tensor
-from fp8convert.checkpoint.index import ADAPTERS, Shards, check_count, check_shards, find_shards
+from fp8convert.checkpoint.index import (
+    ADAPTERS,
+    Shards,
+    check_count,
+    check_shards,
+    find_shards,
+    unlisted_mtp,
+)
 from fp8convert.checkpoint.side_files import choose_side_files
 from fp8convert.errors import BrokenCheckpoint
 from fp8convert.messages import Note
@@ -33,12 +40,13 @@ class Source:
 
 def read_source(files: Files) -> Source:
     names, weight_map = find_shards(files)
-    shards, count = {}, 0
+    shards, count = dict[str, Sequence[Tensor]](), 0
     for name, tensors in zip(names, files.headers(names), strict=True):
         shards[name] = tensors
         check_count(files, count := count + len(tensors))
     check_shards(files, shards, weight_map)
-    side_files, notes = choose_side_files(files.sizes, names)
+    shards |= unlisted_mtp(files, shards)
+    side_files, notes = choose_side_files(files.sizes, shards)
     if any(name in files.sizes for name in ADAPTERS):
         text = (
             "A LoRA adapter lies beside the model, and its changes are not in the output. "

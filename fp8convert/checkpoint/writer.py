@@ -46,8 +46,8 @@ def sync_folder(folder: Path) -> None:
 class Writer:
     """The file gets its name only when it is whole, synced and, for a shard, readable."""
 
-    def __init__(self, path: Path, size: int) -> None:
-        self._path = path
+    def __init__(self, path: Path, size: int, *, is_shard: bool = False) -> None:
+        self._path, self._is_shard = path, is_shard
         # No output is hidden, so this is no other output's name; nor is it another process's.
         self._partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
         self._action = f"write {path}"
@@ -72,7 +72,7 @@ class Writer:
     def finish(self) -> None:
         with explained(self._action):
             os.fsync(self._fd)
-            if self._path.suffix == ".safetensors":
+            if self._is_shard:
                 self._check_shard()
             self._partial.replace(self._path)
 

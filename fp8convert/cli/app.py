@@ -144,6 +144,8 @@ def verify(
     source: f.Source = None,
     engine: f.Engine = None,
     tp: f.Tp = None,
+    load: f.Load = None,
+    python: f.Python = None,
     rules: f.Rules = None,
     threads: f.Threads = None,
     max_memory: f.MaxMemory = None,

@@ -51,6 +51,10 @@ Engine = Annotated[
     ),
 ]
 Tp = Annotated[Count, _value("N", "A tensor-parallel size to check.")]
+Load = Annotated[
+    Text, _value("ENGINE", "Ask the installed transformers or vllm. Reads headers only.")
+]
+Python = Annotated[Text, _value("PATH", "The Python that has that engine.", None, "this one")]
 RoundToBf16 = Annotated[
     bool, _switch("--round-to-bf16", "Round fp32 tensors to bf16 first.", _BYTES)
 ]

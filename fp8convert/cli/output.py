@@ -19,7 +19,7 @@ INTERRUPTED = 130
 _STYLES = {
     **dict.fromkeys(("ok", "yes", "quantize", "checked"), "green"),
     **dict.fromkeys(("failed", "different"), "bold red"),
-    **dict.fromkeys(("unavailable", "no", "unconfirmed"), "yellow"),
+    **dict.fromkeys(("unavailable", "no", "partly", "untested", "unconfirmed"), "yellow"),
 }
 
 

@@ -113,9 +113,10 @@ def _engines(engines: Sequence[EngineSupport]) -> None:
         blocked = [f"not {size}: {text}" for size, text in one.blocked.items()]
         why = "; ".join(filter(None, dict.fromkeys([one.reason, *blocked[:1], *blocked[-1:]])))
         sizes = ", ".join(map(str, one.tensor_parallel))
-        rows.append((one.engine, "yes" if one.loads else "no", sizes, why))
+        evidence = f"{one.evidence} {one.version or ''}".strip()
+        rows.append((one.engine, one.verdict, evidence, sizes, why))
     print()
-    print_table(("engine", "loads", "tensor parallel", "why not"), rows)
+    print_table(("engine", "loads", "evidence", "tensor parallel", "note"), rows)
     print()
 
 
@@ -144,6 +145,9 @@ def verify(result: fp8convert.VerifyResult) -> None:
     errors = sum(finding.severity == "error" for finding in result.findings)
     outcome = "is sound" if result.ok else f"has {_count(errors, 'error')}"
     text = f"{result.checkpoint} {outcome}; {result.tensors_checked:,} tensors checked{against}"
+    if result.load and not result.source:
+        outcome = "has valid headers" if result.ok else outcome
+        text = f"{result.checkpoint} {outcome}; no value was read"
     _outcome(result.ok, text)
     for check in dict.fromkeys(finding.check for finding in result.findings):
         alike = [finding for finding in result.findings if finding.check == check]
@@ -153,6 +157,9 @@ def verify(result: fp8convert.VerifyResult) -> None:
             print_line(f"{finding.severity}:", style, finding.text)
         _more(len(alike))
         _facts(effect=alike[0].effect, fix=alike[0].fix)
+    if asked := result.load:
+        outcome = "took every tensor that it needs" if asked.ok else "does not load it"
+        print(f"\n{asked.engine} {asked.version} {outcome}, judging by names and shapes.")
     if result.engines:
         _engines(result.engines)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from fp8convert.checkpoint.documents import Document
+from fp8convert.checkpoint.index import SHARD
 from fp8convert.engines.support import EngineSupport
 from fp8convert.model.names import template_of
 from fp8convert.paths import PathLike
@@ -96,7 +97,7 @@ def plan(
         source=os.fspath(src),
         family=conversion.rules.architecture.model_type,
         family_known=conversion.rules.known,
-        shards=sum(file.name.endswith(".safetensors") for file in conversion.plan.files),
+        shards=sum(bool(SHARD.fullmatch(file.name)) for file in conversion.plan.files),
         groups=_groups(tensors),
         engines=tuple(conversion.judge.supports(conversion.choices.engine, sizes)),
         notes=tuple(note.text for note in notes if not note.warning),

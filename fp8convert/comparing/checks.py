@@ -1,17 +1,14 @@
 """The checks of `verify`: each gives the findings in one part of an FP8 checkpoint."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from fp8convert.checkpoint.documents import CARD, INDEX, MANIFEST
 from fp8convert.checkpoint.files import Files
-from fp8convert.checkpoint.side_files import is_weights
+from fp8convert.checkpoint.index import SHARD
 from fp8convert.comparing.findings import Finding, finding
 from fp8convert.comparing.flaws import FLAWS
 from fp8convert.comparing.pairs import Difference, Pair
 from fp8convert.comparing.tallies import Tally
-from fp8convert.engines.engines import ENGINES, Engine
-from fp8convert.engines.support import Cause, Judge, Obstacle
 from fp8convert.formats.config import FORMATS
 from fp8convert.formats.inventory import CODES, KV_TENSOR, Inventory
 from fp8convert.model.completeness import gaps_in_layers, missing_parts
@@ -22,7 +19,7 @@ def of_manifest(files: Files) -> Iterator[Finding]:
     """The index answers for the weights, and the card is the user's own."""
     listed = files.document(MANIFEST).get("files") if MANIFEST in files.sizes else None
     for name in map(str, listed if isinstance(listed, list) else ()):
-        if name not in files.sizes and name not in (CARD, INDEX) and not is_weights(name):
+        if name not in files.sizes and name not in (CARD, INDEX) and not SHARD.fullmatch(name):
             yield finding("side_files", f"{name} is missing, and the conversion wrote it.")
 
 
@@ -90,38 +87,6 @@ def _missing_kv_scales(model: Inventory, scales: Sequence[str]) -> Iterator[str]
 def _is_scale_of(kind: str, name: str) -> bool:
     own = f".{kind}_scale", f"cache_{kind}_scale", f"{kind}_matmul.activation_scale"
     return name.endswith((*own, f"{kind}_proj.output_scale", ".kv_scale"))
-
-
-def of_engines(judge: Judge, named: Engine | None, tp: int | None) -> Iterator[Finding]:
-    engines = [named] if named else list(ENGINES.values())
-    yield from _of_skip_list(judge, engines)
-    stopped = {one.name: stop for one in engines if (stop := _stop_of(judge, one, tp))}
-    if not named and any(one.on_grid and one.name not in stopped for one in engines):
-        return  # some serving engine loads it
-    error, size = bool(named or tp) or len(stopped) == len(engines), f" at --tp {tp}" if tp else ""
-    for reader, (_, text, name) in stopped.items():
-        yield finding("engine", f"{reader} does not load it{size}: {text}.", name, error=error)
-
-
-def _stop_of(judge: Judge, engine: Engine, tp: int | None) -> Obstacle | None:
-    """What stops the engine, beside the skip list."""
-    if obstacles := judge.obstacles(engine):
-        return next((one for one in obstacles if one.cause is not Cause.SKIP_LIST), None)
-    return judge.split_obstacle(engine, tp) if tp else None
-
-
-def _of_skip_list(judge: Judge, engines: Sequence[Engine]) -> Iterator[Finding]:
-    misread = defaultdict[str | None, list[tuple[str, str]]](list)
-    for engine in engines:
-        for cause, text, name in judge.obstacles(engine):
-            if cause is Cause.SKIP_LIST:
-                misread[name].append((engine.name, text))
-    for name, readings in misread.items():
-        readers = ", ".join(reader for reader, _ in readings)
-        yield finding("skip_list", f"As read by {readers}, {readings[0][1]}.", name)
-    for name in judge.unlisted_towers():  # some engines never quantize a tower, or rename entries
-        text = f"The skip list does not name {name}, which is not FP8."
-        yield finding("skip_list", text, name, error=False)
 
 
 def of_values(pairs: Sequence[Pair], tallies: Sequence[Tally]) -> Iterator[Finding]:

@@ -39,8 +39,20 @@ _CHECKS = {
         "That engine builds the module in the other precision, and fails or gives garbage.",
         "List the full name of each kept linear module, and no other; `convert` does.",
     ),
+    "untested": (
+        "Not known: the engine may load it, fail, or load wrong values.",
+        "Run `fp8convert verify --load` with transformers or vllm, or load it once in your engine.",
+    ),
+    "load": (
+        "That engine fails at load, or loads with weights that are random or unscaled.",
+        "Convert the bf16 model with --engine. If that does not help, --keep the module.",
+    ),
+    "load_unused": (
+        "That engine runs without the tensor.",
+        "Check that the model does not need it.",
+    ),
     "engine": (
-        "That engine fails at load.",
+        "That engine fails at load, or loads wrong values.",
         "Run `fp8convert plan` on the source with --engine and --tp.",
     ),
     "kv_unexpected": (

@@ -3,7 +3,7 @@ single files of TensorRT-LLM and FastDeploy.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fp8convert.engines import matching
 from fp8convert.errors import Fp8ConvertError
@@ -27,14 +27,20 @@ class Engine:
     dialects: Mapping[str, Dialect]
     takes: Callable[[Block], bool] = PORTABLE.__eq__
     blocks: str = "only 128x128 blocks"  # `takes`, in words
-    other_blocks: str = ""  # what it needs for any block but 128x128
     e8m0: bool = True  # it reads scales of that dtype in a scheme other than MXFP8
     static_kv: bool = False
     on_grid: bool = True  # its kernels need whole blocks
     splits_experts_by_blocks: bool = False  # and not into equal parts
+    # For an engine that has not been run: the families with an official block-FP8 release for which
+    # its source has a model.
+    families_by_source: str = ""
+    serve: str = ""  # the command, with MODEL for the checkpoint
+    # What that command needs for: other_blocks, other_expert_blocks, static_kv and own_tokenizer.
+    flags: Mapping[str, str] = field(default_factory=dict)
 
 
 _ALL = "block channel tensor mx"
+_BEST_KNOWN = "deepseek_v3 qwen3 qwen3_moe"
 ENGINES = {
     engine.name: engine
     for engine in (
@@ -46,27 +52,44 @@ ENGINES = {
             },
             takes=lambda block: block.rows == block.cols,
             blocks="only square blocks",
-            other_blocks="its Triton kernel must be chosen by hand",
             static_kv=True,
+            serve="vllm serve MODEL",
+            flags={
+                "other_blocks": "--linear-backend triton",
+                "other_expert_blocks": "--moe-backend triton",
+                "static_kv": "--kv-cache-dtype fp8",
+                "own_tokenizer": "--trust-remote-code",
+            },
         ),
         Engine(
             "sglang",
             {
-                FP8: Dialect("block tensor mx", matching.sglang),
+                FP8: Dialect("block tensor mx", matching.sglang, least_expert_block=32),
                 COMPRESSED_TENSORS: Dialect(_ALL, matching.sglang_compressed_tensors, "tensor mx"),
             },
             takes=lambda block: block.rows >= 16,
             blocks="only blocks of 16 rows or more",
             static_kv=True,
+            serve="python -m sglang.launch_server --model-path MODEL",
+            flags={
+                "other_expert_blocks": "--moe-runner-backend triton",
+                "static_kv": "--kv-cache-dtype fp8_e4m3",
+                "own_tokenizer": "--trust-remote-code",
+            },
         ),
         Engine(
-            "lmdeploy", {FP8: Dialect("block", matching.lmdeploy)}, splits_experts_by_blocks=True
+            "lmdeploy",
+            {FP8: Dialect("block", matching.lmdeploy)},
+            splits_experts_by_blocks=True,
+            families_by_source=f"{_BEST_KNOWN} glm4_moe qwen3_vl qwen3_vl_moe qwen3_5_moe",
+            serve="lmdeploy serve api_server MODEL",
         ),
         Engine(
             "fastdeploy",
             {FP8: Dialect("block", matching.fastdeploy)},
             e8m0=False,
             static_kv=True,
+            families_by_source=f"{_BEST_KNOWN} glm4_moe",
         ),
         Engine(
             "tensorrt-llm",
@@ -75,6 +98,7 @@ ENGINES = {
                 COMPRESSED_TENSORS: Dialect("block channel", matching.tensorrt_llm),
             },
             e8m0=False,
+            families_by_source=f"{_BEST_KNOWN} qwen3_next qwen3_5_moe",
         ),
         Engine(
             "transformers",

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fp8convert.engines.engines import Engine, reads
 from fp8convert.engines.parallel import Linear
 from fp8convert.formats.config import FORMATS
-from fp8convert.formats.declared import FP8, Declared
+from fp8convert.formats.declared import Declared
 from fp8convert.formats.inventory import KV_TENSOR, Inventory
 from fp8convert.quant.blocks import MX
 
@@ -53,14 +53,12 @@ def _of_experts(
 ) -> Iterator[str]:
     if not (experts := model.rules.experts):
         return
-    wanted = experts.write_for.get(engine.name, experts.write)
+    wanted = experts.layout(engine.name, format, model.block.scheme)
     routed = any(linear.routed for linear in linears)
     if routed and wanted == "keep":
         yield "it loads no FP8 experts for this family"
         return
     fused = next(filter(None, (model.fused(model.tensors[one.name]) for one in linears)), None)
-    if fused and format != FP8 and engine.name != "vllm":
-        yield f"it is not known to load fused experts in the {format} format"
     layout = ("in_out" if fused.in_out else "out_in") if fused else "split"
     # vLLM and transformers also take fused experts where the others want them split.
     also = wanted == "split" and layout == "out_in" and engine.name in ("vllm", "transformers")

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fp8convert.checkpoint.header import Tensor
@@ -11,10 +11,14 @@ from fp8convert.engines.matching import Module
 from fp8convert.formats.declared import COMPRESSED_TENSORS
 from fp8convert.formats.inventory import CODES, Inventory
 from fp8convert.model.fusions import fused_module, precision_group
-from fp8convert.model.names import experts_module, in_order, is_weight, module_of, replace_parts
+from fp8convert.model.names import experts_module, in_order, is_later_expert, is_weight, module_of
+from fp8convert.model.patterns import Patterns
 from fp8convert.model.rules import Experts, Role, Rules
 
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]\d*\.")
+_NEVER_FP8 = re.compile("emb|norm|conv|head")
+_DECODER = re.compile(r"^(language_model\.model\.|model\.(?=layers\.))")
+_ANY_TOWER = r".*(vision|visual|image|audio|projector|connector|merger|resampler).*"
 
 
 def write_skip_list(
@@ -36,15 +40,47 @@ def write_skip_list(
             names.add(fused)
             if experts and format == COMPRESSED_TENSORS:  # there, the first expert stands for all
                 names.update(_first_expert(experts, rules), _first_expert(experts, None))
-    names |= {replace_parts(name, *pair) for name in names for pair in rules.spellings.items()}
-    if format == COMPRESSED_TENSORS and any(map(rules.in_tower, names)):
-        # SGLang renames the entries of a multimodal model, but matches these as endings.
-        names |= {name.removeprefix("model.") for name in names}
+    names |= {alias for name in names for alias in rules.aliases(name)}
+    if format == COMPRESSED_TENSORS:
+        names |= _for_compressed_tensors(names, quantized, rules)
+    for entry in rules.also_skip:
+        regex = entry.startswith("re:")  # only compressed-tensors reads those
+        hits = re.compile(entry[3:]).match if regex else Patterns([entry])
+        if (format == COMPRESSED_TENSORS or not regex) and not any(map(hits, quantized)):
+            names.add(entry)
     return tuple(in_order(names))
+
+
+def _for_compressed_tensors(names: set[str], quantized: Collection[str], rules: Rules) -> set[str]:
+    """There an entry matches only a whole name, and transformers does not rename the entries."""
+    # vLLM asks for experts under each of the names that families give them.
+    added = {f"re:{re.escape(name)}\\..*" for name in names if name.endswith(".experts")}
+    if any(map(rules.in_tower, names)):
+        # SGLang renames the entries of a multimodal model, but matches these as endings.
+        added |= {name.removeprefix("model.") for name in names}
+        added |= {_DECODER.sub("model.language_model.", name) for name in names}
+        if not any(re.match(_ANY_TOWER, name) for name in quantized):
+            added.add(f"re:{_ANY_TOWER}")
+    return added
 
 
 def _first_expert(experts: str, rules: Rules | None) -> tuple[str, ...]:
     return tuple(f"{experts}.0.{part}" for part in ((rules and rules.experts) or Experts()).names)
+
+
+def first_unlisted(
+    model: Inventory, format: str, entries: Sequence[str], dialect: Dialect
+) -> str | None:
+    """An entry that we would write for a kept linear layer, and for which this list has nothing."""
+    firsts = [t for t in model.tensors.values() if len(t.shape) > 1 and not is_later_expert(t.name)]
+    kept = [t for t in firsts if t.dtype != CODES and not _NEVER_FP8.search(t.name)]
+    ours = write_skip_list(kept, [t.name for t in firsts if t.dtype == CODES], model.rules, format)
+    # Engines take a fused module's parts for the module.
+    implied = {"lm_head", *entries, *(fused_module(tensor.name) for tensor in kept)}
+    if not (lacking := [name for name in ours if name not in implied]):
+        return None
+    skips = dialect.skips(entries)
+    return next((name for name in lacking if not skips(Module(name, (name,)))), None)
 
 
 class Built(NamedTuple):

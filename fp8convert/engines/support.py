@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.engines.engines import ENGINES, Engine
+from fp8convert.engines.evidence import Runs, Seen
 from fp8convert.engines.parallel import Linear, obstacle
 from fp8convert.engines.reading import unread
-from fp8convert.engines.skip_list import Built, built_modules, misreadings
+from fp8convert.engines.skip_list import Built, built_modules, first_unlisted, misreadings
+from fp8convert.engines.variant import Variant
 from fp8convert.formats.config import FORMATS
 from fp8convert.formats.declared import FP8, Declared, names_in
 from fp8convert.formats.inventory import Inventory
-from fp8convert.model.names import template_of
+from fp8convert.model.names import experts_module, template_of
 from fp8convert.quant.blocks import PORTABLE
 
 USUAL_SIZES = (1, 2, 4, 8)
@@ -39,16 +41,24 @@ class Obstacle(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class EngineSupport:
     engine: str
-    loads: bool
-    reason: str | None  # why it does not load, or what it needs in order to
-    tensor_parallel: tuple[int, ...]  # the sizes that work
+    loads: bool  # the verdict is yes
+    reason: str | None  # why it is not, or what the engine needs
+    tensor_parallel: tuple[int, ...]  # the sizes at which the weights split into whole blocks
     blocked: dict[str, str]  # each other size that was tried, and what blocks it
+    verdict: str = "untested"  # or yes, no or partly
+    evidence: str = "none"  # or ran or source
+    version: str | None = None  # that ran
+    command: str | None = None  # that serves it, with MODEL for the checkpoint
 
 
 class Judge:
     def __init__(self, inventory: Inventory, declared: Declared) -> None:
         self._inventory, self._declared = inventory, declared
         self._found: dict[str, list[Obstacle]] = {}
+
+    @cached_property
+    def variant(self) -> Variant:
+        return Variant.of(self._inventory, self._declared)
 
     @cached_property
     def _modules(self) -> list[Built]:
@@ -66,11 +76,11 @@ class Judge:
         for tensor in kinds.values():
             fused = self._inventory.fused(tensor)
             rows, cols = fused.shape if fused else (1, 1, *tensor.shape)[-2:]
-            linears.append(Linear(tensor.name, rows, cols, ".experts." in tensor.name))
+            linears.append(Linear(tensor.name, rows, cols, bool(experts_module(tensor.name))))
         return linears
 
     def obstacles(self, engine: Engine) -> list[Obstacle]:
-        """What keeps the engine from loading it on one GPU."""
+        """What keeps the engine from loading it on one GPU, by its source."""
         if engine.name not in self._found:
             self._found[engine.name] = self._obstacles(engine)
         return list(self._found[engine.name])
@@ -129,18 +139,61 @@ class Judge:
         return [self.support(one, sizes) for one in ([named] if named else ENGINES.values())]
 
     def support(self, engine: Engine, sizes: Iterable[int] = USUAL_SIZES) -> EngineSupport:
-        found = self.obstacles(engine)
-        block = self._declared.block
-        needs = engine.other_blocks if block.scheme == "block" and block != PORTABLE else ""
-        if found:
+        seen, flags = self.seen(engine), self._flags(engine)
+        if seen.verdict == "no":
             sizes = []
         elif not engine.on_grid:  # how transformers splits a model is not modelled
             sizes = [1]
         tried = {size: self.split_obstacle(engine, size) for size in sizes}
+        loads = seen.verdict == "yes"
         return EngineSupport(
             engine=engine.name,
-            loads=not found,
-            reason=found[0].text if found else needs or None,
+            loads=loads,
+            reason=seen.reason or (f"serve it with {flags}" if flags else None),
             tensor_parallel=tuple(size for size, blocked in tried.items() if not blocked),
             blocked={str(size): blocked.text for size, blocked in tried.items() if blocked},
+            verdict=seen.verdict,
+            evidence=seen.evidence,
+            version=self.runs(engine).version if seen.evidence == "ran" else None,
+            command=f"{engine.serve} {flags}".strip() if loads and engine.serve else None,
         )
+
+    def runs(self, engine: Engine) -> Runs:
+        return Runs(engine, self._inventory.rules.architecture.model_type)
+
+    def seen(self, engine: Engine) -> Seen:
+        """The runs of the family, and what they cannot know: this model's shapes and skip list."""
+        runs = self.runs(engine)
+        seen, obstacles = runs.of(self.variant), self.obstacles(engine)
+        if obstacles:
+            return Seen("no", "ran" if seen.verdict == "no" else "source", obstacles[0].text)
+        if seen.verdict not in ("yes", "partly") or not runs.version:
+            return seen
+        format, entries = self._declared.format, self._entries(engine)
+        if name := first_unlisted(self._inventory, format, entries, engine.dialects[format]):
+            reason = f"the skip list lacks {name}, which it had in the runs of this family"
+            return Seen("untested", "none", reason)
+        if not engine.on_grid and self.ragged:
+            evidence = seen.evidence if seen.verdict == "partly" else "source"
+            return Seen("partly", evidence, f"on a CPU it misreads or refuses {self.ragged}")
+        return seen
+
+    @cached_property
+    def ragged(self) -> str | None:
+        block = self._declared.block
+        for name, rows, cols, _ in self._linears if block.scheme == "block" else ():
+            if rows % block.rows or cols % block.cols:
+                return f"{name} [{rows}, {cols}], which is off the {block} grid"
+        return None
+
+    def _flags(self, engine: Engine) -> str:
+        block, files = self._declared.block, self._inventory.source.side_files
+        other_blocks = block.scheme == "block" and block != PORTABLE
+        needs = {
+            "other_blocks": other_blocks,
+            "other_expert_blocks": other_blocks and any(one.routed for one in self._linears),
+            "static_kv": self._declared.kv_cache == "static",
+            "own_tokenizer": "tokenizer.json" not in files
+            and any(re.fullmatch(r"tokenization\w*\.py", name) for name in files),
+        }
+        return " ".join(flag for need, flag in engine.flags.items() if needs[need])

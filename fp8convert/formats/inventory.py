@@ -16,6 +16,7 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.config import quantization_config, read_declared
 from fp8convert.model.cleaning import clean
 from fp8convert.model.experts import Fused, as_fused
+from fp8convert.model.names import usual_name
 from fp8convert.model.own_rules import check_rules
 from fp8convert.model.rules import Rules
 from fp8convert.quant.arithmetic import ScaleDtype
@@ -124,7 +125,7 @@ class Inventory:
         shaped = scales and scales._replace(shape=self._scale_shape(tensor, self.block))
         if fused := self.fused(tensor):
             if not split:
-                fused = fused._replace(parts=(tensor.name.rpartition(".")[2],))
+                fused = fused._replace(parts=(usual_name(tensor.name).rpartition(".")[2],))
             of_scales = dict(fused.pieces(shaped)) if shaped else {}
             for name, values in fused.pieces():
                 yield Weight(name, tensor, values, scales, of_scales.get(name))

@@ -33,7 +33,7 @@ class Architecture:
         tied = (text | config).get("tie_word_embeddings")
         return cls(
             model_type if isinstance(model_type, str) else None,
-            layers=count("num_hidden_layers", "num_layers"),
+            layers=count("num_hidden_layers", "num_layers", "num_layers_per_stack"),
             experts=count("n_routed_experts", "num_local_experts", "num_experts"),
             hidden=count("hidden_size"),
             heads=heads,

@@ -66,6 +66,8 @@ def gaps_in_layers(tensors: Iterable[Tensor], rules: Rules) -> Iterator[tuple[st
     for name in (tensor.name for tensor in tensors if not is_later_expert(tensor.name)):
         if not is_weight(name) or "_scale" in name or ".indexer." in name or rules.in_tower(name):
             continue
+        if rules.optional(name):
+            continue
         if (layer := layer_of(name)) is None:
             outside.append(name)
         elif not model.is_mtp(name):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.matrix import Matrix
 from fp8convert.errors import Fp8ConvertError
+from fp8convert.model.names import usual_name
 from fp8convert.model.rules import Rules
 
 # A fused tensor's last name, and the places in `Experts.names` of the modules that it holds.
@@ -41,7 +42,7 @@ class Fused(NamedTuple):
 
 def as_fused(tensor: Tensor, rules: Rules, others: Mapping[str, Tensor]) -> Fused | None:
     """None unless the rules know the layout. It is never guessed: a wrong one would load."""
-    module, _, last = tensor.name.rpartition(".")
+    module, _, last = usual_name(tensor.name).rpartition(".")
     known = module.endswith(".experts") and last in _HOLDS and len(tensor.shape) == 3
     if not (known and rules.experts) or rules.experts.interleaved:
         return None

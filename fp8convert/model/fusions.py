@@ -20,6 +20,9 @@ FUSIONS = (
     Fusion(("q_a_proj", "kv_a_proj_with_mqa"), ragged_last=True),
     Fusion(("wq", "wk", "wv")),
     Fusion(("w1", "w3")),
+    Fusion(("wq_a", "wkv")),
+    Fusion(("c_fc_0", "c_fc_1"), "gate_up_proj"),
+    Fusion(("query", "key", "value")),
 )
 _FUSION_OF = {part: fusion for fusion in FUSIONS for part in fusion.parts}
 

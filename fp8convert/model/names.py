@@ -5,6 +5,13 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+# Fused experts under other names than `experts.`: Step's and Granite's.
+_STACKS = {
+    **{f".moe.{part}_proj.weight": f"{part}_proj" for part in ("gate", "up", "down")},
+    ".block_sparse_moe.input_linear.weight": "gate_up_proj",
+    ".block_sparse_moe.output_linear.weight": "down_proj",
+}
+_STACK_ENDINGS = tuple(_STACKS)
 _LAYER = re.compile(r"(?:^|\.)(?:layers|blocks|h)\.(\d{1,6})\.")
 
 
@@ -33,8 +40,16 @@ def layer_of(name: str) -> int | None:
 
 def experts_module(name: str) -> str | None:
     """The one module that engines make of a layer's routed experts, if the tensor is in it."""
-    layer, found, _ = name.partition(".experts.")
+    layer, found, _ = usual_name(name).partition(".experts.")
     return f"{layer}.experts" if found else None
+
+
+def usual_name(name: str) -> str:
+    """Fused experts under the name that most families give them. Any other name as it is."""
+    if not name.endswith(_STACK_ENDINGS):
+        return name
+    part = next(part for ending, part in _STACKS.items() if name.endswith(ending))
+    return f"{name.rsplit('.', 2)[0]}.experts.{part}"
 
 
 def is_later_expert(name: str) -> bool:
@@ -57,3 +72,8 @@ def replace_parts(name: str, old: str, new: str) -> str:
     if old.startswith("^"):
         return new + name[len(old) - 1 :] if f"{name}.".startswith(f"{old[1:]}.") else name
     return f".{name}.".replace(f".{old}.", f".{new}.", 1)[1:-1]
+
+
+def kind_of(name: str) -> str:
+    """The last two parts of a module's name that are no index, such as `mlp.down_proj`."""
+    return ".".join([part for part in module_of(name).split(".") if not part.isdecimal()][-2:])

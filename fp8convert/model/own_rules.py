@@ -25,11 +25,13 @@ def _table(value: Any, check: Callable[[Any], bool] = _text) -> bool:
 _Forms = dict[str, tuple[Callable[[Any], bool], str]]
 _TOP: _Forms = {
     "keep": (lambda v: _texts(v) or _table(v, _texts), "a list of patterns"),
+    "keep_for": (lambda v: _table(v, _texts), "a list of patterns for each engine"),
     "quantize": (_texts, "a list of patterns"),
     "must_list": (_texts, "a list of patterns"),
     "experts": (lambda v: isinstance(v, dict), "an object"),
     "rename": (_table, "an object of names"),
-    "spellings": (_table, "an object of names"),
+    "spellings": (lambda v: _table(v, lambda n: _text(n) or _texts(n)), "an object of names"),
+    "also_skip": (_texts, "a list of names"),
 }
 _EXPERTS: _Forms = {
     "stored": (lambda v: v in ("out_in", "in_out", "either"), "out_in, in_out or either"),

@@ -14,7 +14,7 @@ from pathlib import Path
 from fp8convert.checkpoint.documents import Document
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.model.architecture import Architecture
-from fp8convert.model.names import module_of, template_of
+from fp8convert.model.names import layer_of, module_of, replace_parts, template_of
 from fp8convert.model.patterns import Patterns
 
 
@@ -41,16 +41,21 @@ class Experts:
 
     stored: str = "out_in"  # out_in, in_out or either
     write: str = "split"  # split, out_in, in_out or keep
-    write_for: dict[str, str] = field(default_factory=dict)  # by engine
+    # By an engine, a format or a scheme, or by several with spaces between. The last match wins.
+    write_for: dict[str, str] = field(default_factory=dict)
     names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # of one expert's modules
     interleaved: bool = False  # gate's and up's rows take turns, which nothing here undoes
+
+    def layout(self, *circumstances: str | None) -> str:
+        matches = (way for key, way in self.write_for.items() if {*key.split()} <= {*circumstances})
+        return [self.write, *matches][-1]
 
 
 class Rules:
     def __init__(self, config: Document, own: Document | None = None) -> None:
         """`own` is a user's rules, which have passed `check_rules`."""
         self.architecture = Architecture.of(config)
-        general, families = _built_in()
+        general, families = built_in()
         family = families.get(self.architecture.model_type or "")
         self.known = family is not None
         family, own = family or {}, own or {}
@@ -58,7 +63,12 @@ class Rules:
         experts = family.get("experts", {}) | own.get("experts", {})
         self.experts = Experts(**experts) if "experts" in settings else None
         self.rename: dict[str, str] = settings.get("rename", {})
-        self.spellings: dict[str, str] = settings.get("spellings", {})
+        self.spellings: dict[str, str | list[str]] = settings.get("spellings", {})
+        # By engine: linear layers that it alone cannot load in FP8.
+        self.keep_for = {name: Patterns(p) for name, p in settings.get("keep_for", {}).items()}
+        self.also_skip: list[str] = settings.get("also_skip", [])
+        self.config: Document = settings.get("config", {})
+        self.optional = Patterns(settings.get("optional", ()))
         self.release_scales: str | None = settings.get("release_scales")
         # Kept modules that vLLM and SGLang build as FP8 unless the skip list names them.
         self.must_list = Patterns([*general["must_list"], *settings.get("must_list", ())])
@@ -80,7 +90,7 @@ class Rules:
             for why, globs in (*family.get("keep", {}).items(), *others)
         ]
         linears = Patterns([*family.get("quantize", ()), *general["quantize"]])
-        self._rules.append((linears, Verdict(Role.LINEAR, "a linear layer of the decoder", guess)))
+        self._rules.append((linears, Verdict(Role.LINEAR, "a linear layer", guess)))
         self._by_template: dict[tuple[str, int], Verdict] = {}
 
     def judge(self, tensor: Tensor) -> Verdict:
@@ -94,6 +104,20 @@ class Rules:
                 if matches.patterns and not fused and matches(name):
                     return own
         return verdict
+
+    def aliases(self, module: str) -> list[str]:
+        """The other names under which engines build it."""
+        layer, layers = layer_of(f"{module}.") or 0, self.architecture.layers or 0
+
+        def filled(text: str) -> str:
+            return text.replace("{N}", str(layer)).replace("{layers+N}", str(layers + layer))
+
+        names = (
+            replace_parts(module, filled(old), filled(one))
+            for old, new in self.spellings.items()
+            for one in ([new] if isinstance(new, str) else new)
+        )
+        return [name for name in names if name != module]
 
     def in_tower(self, name: str) -> bool:
         return self._towers(name)
@@ -112,7 +136,7 @@ class Rules:
 
 
 @cache
-def _built_in() -> tuple[Document, dict[str, Document]]:
+def built_in() -> tuple[Document, dict[str, Document]]:
     data = json.loads(Path(__file__).with_name("families.json").read_bytes())
     families = {name: rules for names, rules in data["families"].items() for name in names.split()}
     return data["general"], families

@@ -30,7 +30,10 @@ def choose_block(
         notes.append(Note(f"Blocks are {block}, {why}. {_ENGINES}", warning=bool(asked)))
     if obstacle := _unservable(weights, block):
         step = "--block auto picks a size that fits" if fitting else "Name such weights with --keep"
-        text = f"Serving engines will not load this output, since {obstacle}. {_RAGGED} {step}."
+        text = (
+            f"Serving engines will not load this output, or load wrong scales, since {obstacle}. "
+            f"{_RAGGED} {step}."
+        )
         notes.append(Note(text, warning=True))
     elif ragged := next((weight for weight in weights if weight.rows % block.rows), None):
         text = f"{_off_grid(ragged, block)}. Serving engines accept that. {_RAGGED}"

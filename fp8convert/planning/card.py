@@ -9,6 +9,7 @@ import yaml
 
 from fp8convert.checkpoint.documents import Document, decode_text
 from fp8convert.checkpoint.files import Origin
+from fp8convert.engines.support import EngineSupport
 from fp8convert.messages import Note
 from fp8convert.messages import markdown_code as code
 from fp8convert.planning.manifest import flags_of
@@ -18,12 +19,11 @@ from fp8convert.sizes import format_size
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|\Z)", re.DOTALL)
 # What stays true of the FP8 model. Its base and its scores are not the source's.
 _KEPT_KEYS = "license license_name license_link language library_name pipeline_tag datasets tags"
-_SERVE = {
-    "vllm": "vllm serve MODEL",
-    "sglang": "python -m sglang.launch_server --model-path MODEL",
-    "lmdeploy": "lmdeploy serve api_server MODEL",
-}
 _MOST_KEPT_NAMED = 30
+_EVIDENCE = (
+    "`ran`: that version loaded a tiny model of this family, converted the same way, and each "
+    "value was compared. `source`: from reading the engine's code."
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Facts:
     kept: Sequence[str]  # kinds of matrices
     source_bytes: int
     output_bytes: int
-    engines: Sequence[str]  # that load it
+    engines: Sequence[EngineSupport]
 
 
 def write_card(source_card: bytes, facts: Facts) -> bytes:
@@ -49,23 +49,31 @@ def write_card(source_card: bytes, facts: Facts) -> bytes:
     group = f"{block} block" if block.cols > 0 else choices["scheme"]
     kept = [code(name) for name in facts.kept[:_MOST_KEPT_NAMED]]
     kept += ["others"] * (len(facts.kept) > _MOST_KEPT_NAMED)
-    serve = [_SERVE[engine] for engine in facts.engines if engine in _SERVE]
+    serve = [engine.command for engine in facts.engines if engine.command]
     command = shlex.join(["fp8convert", "convert", source, "DST", *flags_of(choices)])
     summary = (
         f"- **Weights:** e4m3, with one {choices['scale_dtype']} scale for each {group}, "
         f"in the {choices['format']} format.\n"
         f"- **Recipe:** {code(choices['recipe'])}: {code(facts.formula)}.\n"
         f"- **Kept as they were:** {', '.join(['norms', 'biases', *kept])}.\n"
-        f"- **Size:** {format_size(facts.output_bytes)}, from {format_size(facts.source_bytes)}.\n"
-        f"- **Engines that should load it:** {', '.join(facts.engines) or 'none'}."
+        f"- **Size:** {format_size(facts.output_bytes)}, from {format_size(facts.source_bytes)}."
     )
     sections = [f"# {code(base or origin.name)} in FP8", summary]
+    sections += "## Serving", _engine_table(facts.engines), _EVIDENCE
     if serve:
-        sections += "## Serving", code("\n".join(serve), block=True)
+        sections.append(code("\n".join(serve), block=True))
     sections += "## Reproducing it", code(command.replace("\n", r"\n"), block=True)
     if own_text:
         sections += "---", "## The source's card", own_text
     return _joined(metadata, sections)
+
+
+def _engine_table(engines: Sequence[EngineSupport]) -> str:
+    rows = [("engine", "loads", "evidence", "note"), ("---",) * 4]
+    for one in engines:
+        note = code(one.reason) if one.reason and one.verdict != "untested" else ""
+        rows.append((one.engine, one.verdict, f"{one.evidence} {one.version or ''}".strip(), note))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def notes_on(source_card: bytes) -> list[Note]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fp8convert.checkpoint.documents import Document
 from fp8convert.checkpoint.header import Tensor
+from fp8convert.checkpoint.index import SHARD
 from fp8convert.checkpoint.source import Source
 from fp8convert.engines.parallel import Linear
 from fp8convert.engines.skip_list import write_skip_list
@@ -21,11 +22,17 @@ from fp8convert.model.rules import Role, Rules
 from fp8convert.planning import card, kv_cache, like
 from fp8convert.planning.blocks import choose_block
 from fp8convert.planning.choices import Choices
+from fp8convert.planning.engines import engine_notes, follow_engine
 from fp8convert.planning.formats import choose_format
 from fp8convert.planning.manifest import record_choices
 from fp8convert.planning.plan import Plan
-from fp8convert.planning.remarks import ask_engines, remarks_on
-from fp8convert.planning.review import check_selection, refuse_quantized, surprises_in
+from fp8convert.planning.remarks import remarks_on
+from fp8convert.planning.review import (
+    check_selection,
+    refuse_other_layouts,
+    refuse_quantized,
+    surprises_in,
+)
 from fp8convert.planning.selection import Decision, Selector
 from fp8convert.planning.shards import Unit, copied, plan_files
 from fp8convert.planning.units import Units
@@ -47,9 +54,11 @@ class Conversion:
 
 
 def plan_conversion(source: Source, choices: Choices) -> Conversion:
+    refuse_other_layouts(source)
     rules = Rules(source.config, choices.rules)
     source = clean(source, rules)
     tensors, dropped = _usable_tensors(source, rules, choices)
+    choices, followed = follow_engine(choices, rules.architecture.model_type)
     selector = Selector(rules, choices)
     decisions = selector.decide(tensors)
     check_selection(decisions, choices, source.origin.name)
@@ -58,7 +67,7 @@ def plan_conversion(source: Source, choices: Choices) -> Conversion:
     linears = list(_linears(decisions))
     choices, format_notes = choose_format(choices, routed=any(linear.routed for linear in linears))
     block, block_notes = choose_block(linears, choices.block, choices.target)
-    notes += [*format_notes, *block_notes, *kv_cache.check_kv_choice(choices)]
+    notes += [*followed, *format_notes, *block_notes, *kv_cache.check_kv_choice(choices)]
     notes += remarks_on(source, rules, choices, decisions, dropped)
 
     maker = Units(choices, block, selector.layout)
@@ -76,10 +85,11 @@ def plan_conversion(source: Source, choices: Choices) -> Conversion:
     files = plan_files(units, source.side_files, choices.max_shard_size)
 
     outputs = [unit.outputs[0] for unit in units]
-    config = with_quantization(source.config, _quantization_config(outputs, rules, choices, block))
+    quantization = _quantization_config(outputs, rules, choices, block)
+    config = with_quantization(source.config | rules.config, quantization)
     config = with_bf16_dtype(config) if choices.round_to_bf16 else config
     judge = _judge_of(units, source, config, choices, block)
-    loading, engine_notes = ask_engines(judge, choices)
+    notes += engine_notes(judge, choices)
 
     recorded = record_choices(choices, block)
     facts = card.Facts(
@@ -88,11 +98,11 @@ def plan_conversion(source: Source, choices: Choices) -> Conversion:
         choices.recipe.arithmetic.formula,
         kept=_kinds_kept(decisions),
         source_bytes=sum(tensor.size for tensor in tensors),
-        output_bytes=sum(file.size for file in files if file.name.endswith(".safetensors")),
-        engines=loading,
+        output_bytes=sum(file.size for file in files if SHARD.fullmatch(file.name)),
+        engines=judge.supports(None, [1]),
     )
     text = card.write_card(source.card, facts)
-    all_notes = [*notes, *engine_notes, *card.notes_on(source.card)]
+    all_notes = [*notes, *card.notes_on(source.card)]
     plan = Plan.of(files, text, config, source.origin, recorded, all_notes)
     read = {unit.source for unit in units if unit.source} | source.side_files.keys()
     return Conversion(plan, read, choices, block, rules, decisions, made, dropped, restored, judge)
@@ -135,7 +145,9 @@ def _judge_of(
     firsts = [
         t for unit in units if not is_later_expert(unit.outputs[0].name) for t in unit.outputs
     ]
-    written = Inventory(Source(source.origin, {"": firsts}, config, {}), choices.rules)
+    written = Inventory(
+        Source(source.origin, {"": firsts}, config, source.side_files), choices.rules
+    )
     return Judge(written, written.declared or Declared(FP8, block))
 
 

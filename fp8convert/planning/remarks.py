@@ -5,9 +5,6 @@ from itertools import islice
 
 from fp8convert.checkpoint.header import Tensor
 from fp8convert.checkpoint.source import Source
-from fp8convert.engines.engines import ENGINES
-from fp8convert.engines.support import Cause, Judge
-from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.config import quantization_config
 from fp8convert.formats.declared import KEY
 from fp8convert.messages import Note, some
@@ -17,26 +14,6 @@ from fp8convert.planning.choices import Choices
 from fp8convert.planning.selection import Decision
 from fp8convert.quant.arithmetic import Rounding
 from fp8convert.quant.recipes import DEFAULT_RECIPE
-
-
-def ask_engines(judge: Judge, choices: Choices) -> tuple[list[str], list[Note]]:
-    """The engines that load the output. The chosen one must, though a block size is obeyed."""
-    loading, notes = [], []
-    for engine in ENGINES.values():
-        obstacles = judge.obstacles(engine)
-        if not obstacles:
-            loading.append(engine.name)
-            continue
-        cause, text, _ = obstacles[0]
-        if engine is choices.engine and cause is not Cause.SHAPE:
-            listed = cause is Cause.SKIP_LIST
-            step = "Keep or quantize both modules" if listed else "Change that choice"
-            raise Fp8ConvertError(
-                f"{engine.name} would not load the output: {text}. {step}, or drop --engine."
-            )
-        if engine is choices.target or (cause is Cause.SKIP_LIST and not choices.engine):
-            notes.append(Note(f"{engine.name} will not load the output: {text}.", warning=True))
-    return loading, notes
 
 
 def remarks_on(

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from itertools import chain
 
 from fp8convert.checkpoint.header import DTYPE_BITS, Tensor
+from fp8convert.checkpoint.index import NO_DIFFUSERS, PIPELINE
+from fp8convert.checkpoint.source import Source
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.messages import Note, some
 from fp8convert.model.patterns import check_patterns
@@ -57,6 +59,19 @@ def surprises_in(decisions: Sequence[Decision]) -> list[Note]:
             text = "Quantized as asked, though engines may not load them in FP8: {}."
             subjects[text, True].append(tensor.name)
     return [Note(text.format(some(names)), warning) for (text, warning), names in subjects.items()]
+
+
+def refuse_other_layouts(source: Source) -> None:
+    """Checkpoints whose loaders would not read a `quantization_config`."""
+    label = source.origin.name
+    if "_diffusers_version" in source.config or PIPELINE in source.side_files:
+        raise Fp8ConvertError(f"{label} is a diffusers model. {NO_DIFFUSERS}")
+    consolidated = all(name.startswith("consolidated") for name in source.shards)
+    if consolidated and any(".attention.w" in tensor.name for tensor in source.tensors):
+        raise Fp8ConvertError(
+            f"{label} is in Mistral's consolidated format, which fp8convert does not write. Give "
+            "the model in transformers' format, with model*.safetensors and config.json."
+        )
 
 
 def refuse_quantized(tensor: Tensor, label: str) -> None:

@@ -5,6 +5,7 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from fp8convert.checkpoint.header import Tensor
+from fp8convert.formats.declared import COMPRESSED_TENSORS, FP8
 from fp8convert.model.experts import Fused, as_fused
 from fp8convert.model.fusions import precision_group
 from fp8convert.model.names import template_of
@@ -20,7 +21,7 @@ _WRITTEN = {
     "out_in": "written as [E, out, in]",
     "in_out": "written as [E, in, out]",
 }
-NO_ENGINE = "no engine is known to load this family's experts in FP8"
+NO_ENGINE = "this family's experts are not known to load in FP8 with these options"
 _NO_LAYOUT = (
     "no rule knows how these fused experts are laid out; --rules can describe experts.gate_up_proj "
     "and experts.down_proj"
@@ -59,9 +60,12 @@ class Selector:
         self._keep, self._quantize = Patterns(choices.keep), Patterns(choices.quantize)
         self._by_name = bool(choices.keep or choices.quantize or choices.rules or choices.like)
         self._like = precisions_of(choices.like) if choices.like else {}
-        experts, engine = rules.experts, choices.engine_name or ""
+        scheme = (choices.block or PORTABLE).scheme
+        format = choices.format or (COMPRESSED_TENSORS if scheme == "channel" else FP8)
+        experts, engine = rules.experts, choices.engine_name
+        self._keep_for_engine = rules.keep_for.get(engine or "", Patterns(()))
         # How fused experts are written: split, out_in, in_out or keep.
-        self.layout = experts.write_for.get(engine, experts.write) if experts else "keep"
+        self.layout = experts.layout(engine, format, scheme) if experts else "keep"
         if choices.like and not choices.engine:
             self.layout = experts_layout_of(choices.like) or self.layout
 
@@ -113,6 +117,8 @@ class Selector:
                 quantize, why = True, f"fused experts, {_WRITTEN[self.layout]}"
         elif quantize and ".experts." in name and self._rules.experts and self.layout == "keep":
             quantize, why = False, NO_ENGINE
+        elif quantize and self._keep_for_engine(name):
+            quantize, why = False, f"{self._choices.engine_name} does not load it in FP8"
 
         if self._choices.quantize and self._quantize(name):
             return Decision(tensor, True, "named by --quantize", verdict, By.QUANTIZE, fused)
@@ -130,6 +136,6 @@ class Selector:
             return NO_ENGINE
         if fused is None:
             return _NO_LAYOUT
-        if self.layout != "split" and scheme != "block":
+        if self.layout != "split" and scheme not in ("block", "channel"):
             return f"engines load this family's experts fused, and so not in the {scheme} scheme"
         return None

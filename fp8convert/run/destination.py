@@ -22,9 +22,9 @@ from fp8convert.run.inspection import RECORD, STAGING, Earlier, refuse_overlap
 from fp8convert.run.locks import my_turn, occupied
 from fp8convert.run.ranks import Rank
 from fp8convert.run.record import (
+    added_since,
     build_record,
     files_written,
-    is_version_1_config,
     read_record,
 )
 from fp8convert.run.targets import Finished, Staging, Target
@@ -81,11 +81,12 @@ class Destination:
         self.target: Target = self._staging
         # The manifest was compared above, and the card is the user's to edit.
         self._exempt = {MANIFEST, CARD}
+        self.outdated: list[str] = []
         if self.comparing and earlier.manifest:
             text = earlier.refusal("\0 is missing or differs from what the source gives now")
             self.target = Finished(path.absolute(), text)
-            if is_version_1_config(path / CONFIG, earlier.manifest, plan):
-                self._exempt.add(CONFIG)
+            self.outdated = added_since(path, earlier.manifest, plan)
+            self._exempt.update(self.outdated)
 
     def begin(self) -> None:
         if self.comparing:

@@ -6,11 +6,12 @@ The record is a manifest with one more key, `source_files`, so one reader serves
 
 from pathlib import Path
 
-from fp8convert.checkpoint.documents import Document, parse_document
+from fp8convert.checkpoint.documents import CONFIG, Document, parse_document
 from fp8convert.checkpoint.files import Files
+from fp8convert.checkpoint.index import SHARD
+from fp8convert.checkpoint.side_files import is_weights
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.formats import fp8
-from fp8convert.formats.config import quantization_config
+from fp8convert.formats.config import FORMATS, quantization_config
 from fp8convert.formats.declared import names_in
 from fp8convert.planning.manifest import FORMAT_VERSION, VERSION_1_CHOICES
 from fp8convert.planning.plan import Plan
@@ -60,15 +61,26 @@ def differences(earlier: Document, now: Document) -> list[str]:
     return found
 
 
-def is_version_1_config(path: Path, manifest: Document, plan: Plan) -> bool:
-    """Whether it is the plan's config as version 1 wrote it: with fewer names in its skip list."""
-    if manifest["format_version"] != 1 or not path.is_file():
+def added_since(folder: Path, manifest: Document, plan: Plan) -> list[str]:
+    """The plan's files that an earlier release, which may have finished this folder, wrote less of.
+
+    Later releases name more modules in the skip list, and carry over more files with weights.
+    """
+    new = [file.name for file in plan.files if file.name not in manifest["files"]]
+    parts = {name.partition("/")[0] for name in new if is_weights(name)}
+    added = [name for name in new if name.partition("/")[0] in parts and not SHARD.fullmatch(name)]
+    return added + [CONFIG] * _has_fewer_skip_entries(folder / CONFIG, plan)
+
+
+def _has_fewer_skip_entries(path: Path, plan: Plan) -> bool:
+    if not path.is_file():
         return False
-    lists = []
     configs = [
         parse_document(data, str(path)) for data in (path.read_bytes(), plan.files[-1].known[0][1])
     ]
+    lists = []
     for config in configs:
         quantization = quantization_config(config) or {}
-        lists.append(set(names_in(quantization.pop(fp8.SKIP_KEYS[0], None)) or ()))
-    return repr(configs[0]) == repr(configs[1]) and lists[0] <= lists[1]
+        keys = (key for format in FORMATS.values() for key in format.SKIP_KEYS)
+        lists.append({name for key in keys for name in names_in(quantization.pop(key, None)) or ()})
+    return repr(configs[0]) == repr(configs[1]) and lists[0] < lists[1]

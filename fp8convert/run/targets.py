@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fp8convert.checkpoint.documents import Document, render_document
+from fp8convert.checkpoint.index import SHARD
 from fp8convert.checkpoint.writer import Comparer, Sink, Writer
 from fp8convert.errors import Fp8ConvertError, explained
 from fp8convert.planning.jobs import OutputFile
@@ -56,7 +57,9 @@ class Staging:
 
 class _Receipted(Writer):
     def __init__(self, staging: Staging, file: OutputFile) -> None:
-        super().__init__(staging.folder / file.name, file.size)
+        super().__init__(
+            staging.folder / file.name, file.size, is_shard=bool(SHARD.fullmatch(file.name))
+        )
         self._staging, self._file = staging, file
 
     def finish(self) -> None:

@@ -70,6 +70,11 @@ def carry_out(plan: Plan, files: JoinedFiles, how: Execution, report: Progress) 
         claim(how.folder, plan, files, overwrite=how.overwrite, shared=rank.count > 1) as folder,
     ):
         report.add(plan.notes)
+        if folder.outdated:
+            report.warn(
+                f"{how.folder} lacks skip-list entries or files that this release writes, in "
+                f"{some(folder.outdated)}, and an engine may need them. Add --overwrite."
+            )
         if workers.name == "reference" and how.device.kind != "reference":
             report.warn(NO_CPU_KERNEL)
         report.say(f"device: {workers.name} ({workers.detail}). {workers.reason}")

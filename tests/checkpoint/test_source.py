@@ -5,10 +5,11 @@ import shutil
 import pytest
 from safetensors.torch import save_file
 
-from fp8convert import convert
+from fp8convert import convert, verify
 from tests.checkpoints import (
     INDEX,
     UP,
+    assert_quantized,
     assert_refused,
     contents,
     decoder,
@@ -122,7 +123,10 @@ def test_side_files_are_copied_and_other_weights_are_not(src, dst):
     copied = ["LICENSE", "modeling_x.py", "tokenizer.bin", "additional_chat_templates/tool.jinja"]
     left = ["optimizer.pt", "pytorch_model.bin.index.json", "x.gguf", "trainer_state.json", ".env"]
     left += ["original/consolidated.00.pth", "original/params.json", ".git/config", "runs/a/events"]
-    left += ["hf_quant_config.json"]
+    left += ["hf_quant_config.json", "training_args.bin", "rng_state_3.pth", "trainer_log.jsonl"]
+    left += ["checkpoint-500/tokenizer.json", "onnx/config.json", "model-old.safetensors"]
+    copied += ["spk_dict.pt", "speech_tokenizer/model.safetensors", "speech_tokenizer/config.json"]
+    copied += ["vision-lora/adapter_config.json", "voices.jsonl", "a/b/c/d/e.txt"]
     for name in copied + left:
         (src / name).parent.mkdir(parents=True, exist_ok=True)
         (src / name).write_bytes(name.encode() + b"\r\n\xff")
@@ -131,6 +135,55 @@ def test_side_files_are_copied_and_other_weights_are_not(src, dst):
     source, output = contents(src), contents(dst)
     assert all(output[name] == source[name] for name in [*copied, "__init__.py", "tokenizer.json"])
     assert not output.keys() & left
+
+
+def test_a_folder_with_weights_of_the_models_size_is_another_copy(src, dst):
+    save(src / "merged", decoder(seed=1))
+    assert any("Not copied" in note and "merged/" in note for note in convert(src, dst).notes)
+    assert not (dst / "merged").exists()
+
+
+def test_a_lost_side_file_with_weights_is_found(src, dst):
+    (src / "spk_dict.pt").write_bytes(b"voices")
+    convert(src, dst)
+    (dst / "spk_dict.pt").unlink()
+    assert [one.check for one in verify(dst).findings] == ["side_files"]
+
+
+def test_a_linked_folder_is_copied_unless_the_source_lies_in_it(src, tmp_path, dst):
+    (tmp_path / "templates").mkdir()
+    (tmp_path / "templates" / "tool.jinja").write_text("{{ tools }}")
+    (tmp_path / "templates" / "again").symlink_to(tmp_path / "templates")
+    (src / "chat").symlink_to(tmp_path / "templates")
+    (src / "up").symlink_to(tmp_path)
+    convert(src, dst)
+    assert [name for name in contents(dst) if "/" in name] == ["chat/tool.jinja"]
+
+
+def test_prediction_layers_that_the_index_does_not_name_are_converted(src, dst):
+    name, weight = "mtp.layers.0.mlp.down_proj.weight", gaussian(256, 384)
+    save_file({name: weight, UP: gaussian(384, 256, seed=99)}, src / "mtp.safetensors")
+    convert(src, dst)
+    assert_quantized(load(dst), name, weight)
+    assert_quantized(load(dst), UP, decoder()[UP])
+    assert name in read_json(dst / INDEX)["weight_map"]
+    assert verify(dst, source=src).ok
+
+
+def test_mistrals_own_format_is_refused_by_name(tmp_path, dst):
+    (src := tmp_path / "src").mkdir()
+    save_file(
+        {"layers.0.attention.wq.weight": gaussian(256, 256)}, src / "consolidated.safetensors"
+    )
+    (src / "params.json").write_text("{}")
+    assert_refused(src, dst, "Mistral's consolidated format")
+
+
+@pytest.mark.parametrize("part", ["", "transformer"])
+def test_a_diffusers_model_is_refused_by_name(tmp_path, dst, part):
+    save(tmp_path / "flux" / "transformer", decoder(), config={"_diffusers_version": "0.43.0"})
+    (tmp_path / "flux" / "model_index.json").write_text("{}")
+    assert_refused(tmp_path / "flux" / part, dst, "diffusers loads neither")
 
 
 def test_a_cache_snapshot_gives_plain_files_and_its_repo(src, tmp_path, dst):

@@ -73,7 +73,9 @@ def test_every_loaded_weight_is_within_fp8s_error(tmp_path, dst, loaded_natively
     assert not any(tensor.guess for tensor in planned.tensors)
     result = convert(tmp_path / "src", dst, engine="transformers")
     experts_kept = family in (*KEPT_EXPERTS, "nemotron_h")
-    assert ["Experts stay as they are" in text for text in result.warnings] == [True] * experts_kept
+    # The sweep's latent attention has DeepSeek's ragged rows, and this one has none.
+    warnings = [text for text in result.warnings if "as on a CPU" not in text]
+    assert ["Experts stay as they are" in text for text in warnings] == [True] * experts_kept
 
     rounded = rounded_in(loaded_natively(source, dst), source)
     assert any("o_proj" in name or "dense" in name for name in rounded)
@@ -83,7 +85,11 @@ def test_every_loaded_weight_is_within_fp8s_error(tmp_path, dst, loaded_natively
     )
     if family != "qwen3_vl_moe":  # a CPU load misreads fused experts
         assert rounded_in(loaded_on_cpu(source, dst), source) == rounded
-    assert verify(dst, source=tmp_path / "src", engine="transformers").findings == ()
+    checked = verify(dst, source=tmp_path / "src", engine="transformers")
+    assert checked.engines[0].verdict != "no"
+    assert [one.severity for one in checked.findings] == ["warning"] * (
+        not checked.engines[0].loads
+    )
 
 
 @pytest.mark.parametrize("family", ["qwen3", "mixtral", "deepseek_v32", "qwen3_5_moe", "gemma3"])

@@ -75,9 +75,11 @@ def test_for_experts_of_that_width_each_engine_has_its_own_answer():
     found = support(plan_for(moe_shapes(1536), HEADS))
     assert [8 in found[name].tensor_parallel for name in ("vllm", "sglang", "lmdeploy")] == [
         True,
-        False,
+        True,
         True,
     ]
+    assert "expert parallelism" in found["tensorrt-llm"].blocked["8"]
+    found = support(plan_for(moe_shapes(1536), HEADS, format="compressed-tensors"))
     assert "expert parallelism" in found["sglang"].blocked["8"]
 
 
@@ -104,9 +106,9 @@ def test_kv_heads_are_copied_to_further_gpus_but_heads_must_divide():
     ],
 )
 def test_each_combination_is_loaded_by_its_engines(options, format, engines):
-    plan = plan_for(decoder_shapes(), **options)
+    plan = plan_for(decoder_shapes(), {"model_type": "qwen3"}, **options)
     assert config_of(plan)["quantization_config"]["quant_method"] == format
-    assert [name for name, one in support(plan).items() if one.loads] == engines.split()
+    assert [name for name, one in support(plan).items() if one.verdict != "no"] == engines.split()
 
 
 @pytest.mark.parametrize(

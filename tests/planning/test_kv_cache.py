@@ -61,6 +61,7 @@ def test_a_dynamic_cache_has_no_tensor_and_is_for_fastdeploy(src, dst):
 def test_a_static_cache_has_the_engines_tensors_and_none_of_the_sources(
     src, dst, scales, options, name, value
 ):
+    (src / "config.json").write_text('{"model_type": "qwen3"}')  # SGLang takes that in fp8
     convert(src, dst, kv_cache="static", kv_scales=scales, **options)
     written = cache_tensors(dst)
     assert (len(written), written[f"{ATTENTION}.{name}"]) == (4, value)

@@ -80,10 +80,10 @@ def test_experts_that_lie_the_wrong_way_round_for_their_family_are_refused():
         plan_for({f"{EXPERTS}.gate_up_proj": (4, 256, 256)}, {"model_type": "qwen3_vl_moe"})
 
 
-@pytest.mark.parametrize("family", ["llama4", "gpt_oss"])
-def test_experts_that_no_engine_loads_stay_and_the_plan_says_so(family):
-    result = plan_for(decoder_shapes() | IN_OUT, {"model_type": family})
-    assert "no engine is known to load this family's experts" in warnings_of(result)
+@pytest.mark.parametrize(("family", "engine"), [("llama4", "transformers"), ("gpt_oss", None)])
+def test_experts_that_no_engine_loads_stay_and_the_plan_says_so(family, engine):
+    result = plan_for(decoder_shapes() | IN_OUT, {"model_type": family}, engine=engine)
+    assert "this family's experts are not known to load in FP8" in warnings_of(result)
     assert EXPERTS in skip_list(result)
 
 

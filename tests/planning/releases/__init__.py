@@ -9,8 +9,24 @@ import re
 from itertools import product
 from pathlib import Path
 
+from fp8convert.checkpoint.header import Tensor, lay_out
+
 RELEASES = {
     path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("*.json"))
+}
+# The keys of DeepSeek-V3's config that a plan does not need, and an engine does.
+_AS_RELEASED = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "dtype": "bfloat16",
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "moe_layer_freq": 1,
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "fmt": "e4m3",
+        "weight_block_size": [128, 128],
+    },
 }
 
 
@@ -26,3 +42,19 @@ def tensors_of(release):
         parts = re.split(r"\{(.*?)\}", pattern)
         for name in product(*(_choices(part) if i % 2 else [part] for i, part in enumerate(parts))):
             yield "".join(name), *facts
+
+
+def write_deepseek_v3(folder):
+    """The release as one sparse file: it has its full size, and takes no room."""
+    release, tensors = "DeepSeek-V3", []
+    for name, shape, dtype, quantized in tensors_of(release):
+        tensors.append(Tensor(name, "F8_E4M3" if quantized else dtype, tuple(shape)))
+        if quantized:
+            tensors.append(Tensor(f"{name}_scale_inv", "F32", tuple(-(-n // 128) for n in shape)))
+    head, _, size = lay_out(tensors)
+    folder.mkdir()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(head)
+        file.truncate(size)
+    (folder / "config.json").write_text(json.dumps(RELEASES[release]["config"] | _AS_RELEASED))
+    return folder

@@ -1,0 +1,111 @@
+"""What `verify` says of engines: by our evidence, and by the engine that `--load` has asked."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fp8convert.comparing.findings import Finding, finding
+from fp8convert.engines.engines import ENGINES, Engine
+from fp8convert.engines.support import Cause, EngineSupport, Judge, Obstacle
+from fp8convert.formats.inventory import is_of_activations
+from fp8convert.loading.answer import Answer
+from fp8convert.model.rules import Rules
+
+
+def of_engines(judge: Judge, named: Engine | None, tp: int | None) -> Iterator[Finding]:
+    engines = [named] if named else list(ENGINES.values())
+    yield from _of_skip_list(judge, engines)
+    stopped = {one.name: stop for one in engines if (stop := _stop_of(judge, one, tp))}
+    if named and not stopped and (seen := judge.seen(named)).verdict in ("untested", "partly"):
+        check = "untested" if seen.verdict == "untested" else "engine"
+        state = "is untested with it" if check == "untested" else "does not always load it"
+        yield finding(check, f"{named.name} {state}: {seen.reason}.", error=False)
+    serving = [one for one in engines if one.on_grid and one.name not in stopped]
+    if not named and any(judge.runs(e).version or judge.seen(e).verdict == "yes" for e in serving):
+        return  # some serving engine loads it, or well may
+    error = bool(named) or (not serving and (bool(tp) or len(stopped) == len(engines)))
+    size = f" at --tp {tp}" if tp else ""
+    for reader, (_, text, name) in stopped.items():
+        yield finding("engine", f"{reader} does not load it{size}: {text}.", name, error=error)
+
+
+def _stop_of(judge: Judge, engine: Engine, tp: int | None) -> Obstacle | None:
+    """What stops the engine, beside the skip list."""
+    if obstacles := judge.obstacles(engine):
+        return next((one for one in obstacles if one.cause is not Cause.SKIP_LIST), None)
+    if (seen := judge.seen(engine)).verdict == "no":
+        return Obstacle(Cause.FORMAT, f"in {judge.runs(engine).version}, {seen.reason}")
+    return judge.split_obstacle(engine, tp) if tp else None
+
+
+def _of_skip_list(judge: Judge, engines: Sequence[Engine]) -> Iterator[Finding]:
+    misread = defaultdict[str | None, list[tuple[str, str]]](list)
+    for engine in engines:
+        for cause, text, name in judge.obstacles(engine):
+            if cause is Cause.SKIP_LIST:
+                misread[name].append((engine.name, text))
+    for name, readings in misread.items():
+        readers = ", ".join(reader for reader, _ in readings)
+        yield finding("skip_list", f"As read by {readers}, {readings[0][1]}.", name)
+    for name in judge.unlisted_towers():  # some engines never quantize a tower, or rename entries
+        text = f"The skip list does not name {name}, which is not FP8."
+        yield finding("skip_list", text, name, error=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadResult:
+    engine: str
+    version: str
+    ok: bool
+    missing: tuple[str, ...]  # parameters that the engine builds and gets no values for
+    unexpected: tuple[str, ...]  # tensors for which it has no place
+    misshapen: tuple[str, ...]
+    error: str | None  # if the loader raised, the three lists are not whole
+
+
+def of_load(engine: str, answer: Answer, rules: Rules) -> tuple[LoadResult, list[Finding]]:
+    who, found = f"{engine} {answer.version}", []
+    if answer.raised:
+        at = f" at {answer.raised_at}" if answer.raised_at else ""
+        found.append(finding("load", f"{who} raises{at}: {answer.raised}", answer.raised_at))
+    for name in answer.missing:
+        found.append(
+            finding("load", f"{who} builds {name}, and finds all or part of it missing.", name)
+        )
+    for name, how in answer.misshapen.items():
+        found.append(finding("load", f"In {who}, {name} is misshapen: {how}.", name))
+    # Prediction layers are loaded apart, for speculative decoding.
+    unexpected = dict.fromkeys(n for n in answer.unexpected if not rules.architecture.is_mtp(n))
+    for name in unexpected:
+        weight, is_scale, _ = name.rpartition("_scale")
+        unscaled = is_scale and weight not in unexpected and not is_of_activations(name)
+        text = f"{who} has no place for {name}" + ", so its weight is not scaled" * bool(unscaled)
+        found.append(
+            finding("load" if unscaled else "load_unused", f"{text}.", name, error=bool(unscaled))
+        )
+    return LoadResult(
+        engine=engine,
+        version=answer.version,
+        ok=all(one.severity != "error" for one in found),
+        missing=tuple(answer.missing),
+        unexpected=tuple(unexpected),
+        misshapen=tuple(answer.misshapen),
+        error=answer.raised,
+    ), found
+
+
+def after_load(support: EngineSupport, load: LoadResult) -> EngineSupport:
+    """A failure settles the row. A pass does not: names and shapes can fit, and values be wrong."""
+    if load.ok or support.engine != load.engine:
+        return support
+    return replace(
+        support,
+        loads=False,
+        reason="its own loader did not take this checkpoint",
+        tensor_parallel=(),
+        blocked={},
+        verdict="no",
+        evidence="ran",
+        version=load.version,
+        command=None,
+    )

@@ -1,0 +1,132 @@
+"""What real engines did with a tiny model of each family. `make sweep` writes evidence.json."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from fp8convert.checkpoint.documents import Document
+from fp8convert.engines.engines import Engine
+from fp8convert.engines.variant import EXPERTS, KEPT_EXPERTS, KV_CACHE, Variant
+from fp8convert.messages import some
+from fp8convert.model.names import in_order
+
+FILE = Path(__file__).with_name("evidence.json")
+SOME_KEPT = "with layers kept"  # after a format, the name of a run with nearly all layers kept
+DEQUANTIZING = "-cpu"  # after an engine, the name of its path that dequantizes as it loads
+
+
+class Seen(NamedTuple):
+    verdict: Literal["yes", "partly", "no", "untested"]
+    evidence: Literal["ran", "source", "none"]
+    reason: str | None = None
+    suspect: bool = False  # untested, but it misread a checkpoint much like this one
+
+
+@cache
+def stored() -> Document:
+    evidence: Document = json.loads(FILE.read_bytes())
+    return evidence
+
+
+@dataclass(frozen=True)
+class Runs:
+    """One engine's runs of one family."""
+
+    engine: Engine
+    family: str | None
+
+    @property
+    def version(self) -> str | None:
+        version: str | None = stored()["engines"].get(self.engine.name)
+        return version
+
+    @property
+    def _entry(self) -> Document:
+        entry: Document = stored()["families"].get(self.family, {})
+        return entry
+
+    def _results(self, path: str = "") -> dict[str, Literal[True] | str]:
+        """By each output's name: True, or what went wrong."""
+        results = self._entry.get(self.engine.name + path)
+        return results if isinstance(results, dict) else {}
+
+    def loaded(self, format: str, scheme: str) -> bool | None:
+        """Whether it got such an output right, with some layout of experts. None if none ran."""
+        alike = [
+            result is True
+            for name, result in self._results().items()
+            if name.partition(",")[0].removesuffix("_inv") == f"{format} {scheme}"
+        ]
+        return any(alike) if alike else None
+
+    def way_out(self, variant: Variant) -> str | None:
+        """The flags for the nearest output that it got right, on both of its paths if one is."""
+        flawed = self._results(DEQUANTIZING)
+        right = [
+            (name in flawed, *name.partition(",")[0].removesuffix("_inv").split())
+            for name, result in self._results().items()
+            if result is True and SOME_KEPT not in name and not name.startswith(variant.base)
+            if (KV_CACHE in name) == (KV_CACHE in variant.base)
+        ]
+        scheme = variant.scheme.removesuffix("_inv")
+        right.sort(key=lambda run: (run[0], run[2] != scheme, run[1] != variant.format))
+        if not right or (right[0][0] and self._results().get(variant.base) is True):
+            return None
+        _, format, other = right[0]
+        changes = [f"--scheme {other}"] * (other != scheme)
+        changes += [f"--format {format}"] * (format != variant.format)
+        return " ".join([f"--engine {self.engine.name}", *changes])
+
+    def of(self, variant: Variant) -> Seen:
+        if self.version is None:
+            if self.family in self.engine.families_by_source.split():
+                return Seen("yes", "source")
+            return _untested("it has not been run, and its source was not read for this family")
+        if not self._results():
+            unbuilt = self.engine.name in self._entry
+            return _untested(
+                "it did not load our tiny model of this family even in bf16"
+                if unbuilt
+                else "no model of this family has been run"
+            )
+        if not (name := self._nearest(variant)):
+            return _untested(f"no run of this family was in {variant.base}")
+        return self._by_run(name, variant)
+
+    def _nearest(self, variant: Variant) -> str | None:
+        names = [variant.name, variant.base]
+        if variant.experts is None:  # a dense model, where the tiny one has experts
+            alike = (n for n in self._results() if n.endswith(" experts"))
+            names += [n for n in alike if n.rpartition(", ")[0] == variant.base]
+        elif variant.experts == KEPT_EXPERTS:  # by --keep
+            plain = variant.scheme == "block" and not variant.more
+            names += [f"{variant.format} {SOME_KEPT}"] * plain
+        return next((name for name in names if name in self._results()), None)
+
+    def _by_run(self, name: str, variant: Variant) -> Seen:
+        results, quantized = self._results(), set(self._entry["quantized"])
+        quantized -= variant.kept_for_engines
+        if f"{KEPT_EXPERTS} experts" in name:
+            quantized.discard(EXPERTS)
+        with_kept = results.get(f"{variant.format} {SOME_KEPT}")
+        if isinstance(fault := results[name], str):
+            either_way = isinstance(with_kept, str) and SOME_KEPT not in name
+            if quantized <= variant.quantized or either_way:
+                return Seen("no", "ran", fault)
+            return _untested(f"with other layers of this family in FP8, {fault}", suspect=True)
+        new = (variant.quantized - quantized) | (variant.kept - quantized - {*self._entry["kept"]})
+        if new:
+            return _untested(f"no run of this family had {some(in_order(new))} as they are here")
+        if variant.kept & quantized and with_kept is not True:
+            outcome = with_kept or "it has not been run"
+            return _untested(f"with nearly all layers kept, {outcome}", suspect=bool(with_kept))
+        if flaw := self._results(DEQUANTIZING).get(name):
+            return Seen("partly", "ran", f"when it dequantizes on load, as on a CPU, {flaw}")
+        # A block's size and the scales' dtype are read by code that families share.
+        return Seen("yes", "source" if variant.details and name != variant.name else "ran")
+
+
+def _untested(reason: str, suspect: bool = False) -> Seen:
+    return Seen("untested", "none", reason, suspect)

@@ -1,0 +1,99 @@
+"""What vLLM is asked: to load checkpoints, to give logits, and to answer a prompt."""
+
+from tests.serving.inside import vllm_on_cpu  # isort: skip
+
+import json
+import multiprocessing
+import sys
+import time
+from urllib.error import URLError
+from urllib.request import Request, urlopen
+
+import torch
+import transformers.models.llama.modeling_llama  # noqa: F401 (slow imports, before the forks)
+import vllm
+import vllm.model_executor.models.deepseek_v2
+import vllm.model_executor.models.llama
+import vllm.model_executor.models.llava
+import vllm.model_executor.models.qwen2_5_vl
+import vllm.model_executor.models.transformers
+import vllm.v1.engine.llm_engine
+import vllm.v1.worker.cpu_worker
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
+
+from fp8convert.loading import vllm_model
+from tests.serving.inside.values import digests, poison
+from tests.serving.inside.worker import caught
+
+get_quantization_config("fp8")
+_SMALL_CACHE = {
+    "max_num_seqs": 2,
+    "kv_cache_memory_bytes": 64 << 20,
+    "kernel_config": {"enable_jit_warmup": False},
+}
+
+
+def _values(folder, block):
+    with vllm_model.built(folder, "cpu") as (model, config):
+        poison(model)
+        get_model_loader(config.load_config).load_weights(model, config.model_config)
+        found = digests(model, block)
+        cpu = torch.device("cpu")
+        after = caught(process_weights_after_loading, model, config.model_config, cpu)
+    return found | ({"after": after["error"]} if after else {})
+
+
+def load(source, outputs):
+    vllm_model.allow_any_layer()
+    return {
+        "source": _values(source, None),
+        "outputs": [{"gpu": caught(_values, *output)} for output in outputs],
+    }
+
+
+def logits(folder, tokens, size=1):
+    """Log-probabilities for three new tokens, so that decoding runs too; and the tokens read."""
+    llm = vllm.LLM(
+        folder,
+        skip_tokenizer_init=True,
+        tensor_parallel_size=size,
+        max_logprobs=-1,
+        **vllm_model.SMALLEST | _SMALL_CACHE,
+    )
+    wanted = vllm.SamplingParams(
+        temperature=0, max_tokens=3, logprobs=-1, ignore_eos=True, detokenize=False
+    )
+    [output] = llm.generate({"prompt_token_ids": tokens}, wanted, use_tqdm=False)[0].outputs
+    count = llm.model_config.get_vocab_size()
+    rows = [
+        [row[t].logprob if t in row else torch.nan for t in range(count)] for row in output.logprobs
+    ]
+    return {"logits": rows, "tokens": [*tokens, *output.token_ids[:-1]]}
+
+
+def answer(command, folder, question):
+    """Starts the server by this command, and asks it over HTTP."""
+    from vllm.entrypoints.cli.main import main
+
+    vllm_on_cpu.multiply_in_torch()
+    flags = (f"--{key}={json.dumps(value)}" for key, value in _SMALL_CACHE.items())
+    sys.argv = [*command, *flags, "--enforce-eager", "--max-model-len=128", "--host=127.0.0.1"]
+    sys.argv += ['--compilation-config={"custom_ops": ["none"]}']
+    (server := multiprocessing.get_context("fork").Process(target=main)).start()
+    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 12}
+    request = Request(
+        "http://127.0.0.1:8000/v1/chat/completions",
+        json.dumps(body | {"model": folder}).encode(),
+        {"Content-Type": "application/json"},
+    )
+    while server.is_alive():
+        try:
+            with urlopen(request) as reply:
+                return {"text": json.load(reply)["choices"][0]["message"]["content"]}
+        except URLError as error:
+            if not isinstance(error.reason, ConnectionRefusedError):
+                raise
+            time.sleep(0.5)
+    raise RuntimeError("the server has stopped")

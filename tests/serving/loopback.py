@@ -1,0 +1,14 @@
+"""Brings up the loopback of a new network namespace, then runs a command."""
+
+import fcntl
+import os
+import socket
+import struct
+import sys
+
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+
+if __name__ == "__main__":
+    with socket.socket() as control:
+        fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    os.execv(sys.argv[1], sys.argv[1:])

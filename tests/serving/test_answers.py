@@ -1,0 +1,89 @@
+"""Converted models run in the real vLLM and the real SGLang, and broken ones are seen to fail."""
+
+import re
+import shlex
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from fp8convert import convert, plan
+from tests.checkpoints import edited
+from tests.serving.inside.values import logit_error
+from tests.sweep import tiny
+
+BOTH = pytest.mark.parametrize("engine", ["vllm", "sglang"])
+QUESTION = "What is the capital of France?"
+TOKENS = [(i * 37 + 11) % 500 + 3 for i in range(12)]
+RIGHT, BROKEN = 0.2, 0.5  # logit errors
+
+
+def command_in_card(folder, engine):
+    [line] = re.findall(rf"^.*{engine}.* MODEL.*$", (folder / "README.md").read_text(), re.M)
+    return [str(folder) if word == "MODEL" else word for word in shlex.split(line)]
+
+
+@pytest.mark.parametrize(("engine", "options"), [("vllm", {}), ("sglang", {"engine": "sglang"})])
+def test_the_readmes_model_answers_by_the_cards_command(ask, engine, options, smollm, dst):
+    assert convert(smollm, dst, **options).device == "cpu"
+    reply = ask("answer", command=command_in_card(dst, engine), folder=dst, question=QUESTION)
+    assert "The capital of France is Paris" in reply.get("text", ""), reply
+
+
+@pytest.mark.parametrize("engine", ["sglang"])
+def test_sglang_gives_no_answer_from_the_default_format_and_we_warn_of_it(ask, engine, smollm, dst):
+    assert any("--engine sglang" in text for text in convert(smollm, dst).warnings)
+    command = ["python", "-m", "sglang.launch_server", "--model-path", dst]
+    assert "Paris" not in ask("answer", command=command, folder=dst, question=QUESTION)["text"]
+
+
+def error_in(ask, folder, source, size=1):
+    found = ask("logits", folder=folder, tokens=TOKENS, size=size)
+    assert "error" not in found, found
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        expected = model(torch.tensor([found["tokens"]])).logits[0, len(TOKENS) - 1 :]
+    return logit_error(torch.tensor(found["logits"]), expected)
+
+
+CASES = [
+    ("qwen3", 1, {}),
+    ("qwen3", 1, {"scheme": "channel"}),
+    ("qwen3", 2, {"block": "64x64"}),
+    ("qwen3_moe", 1, {"format": "compressed-tensors"}),
+    ("qwen3_moe", 2, {}),  # a block and a half of each expert on a GPU
+]
+
+
+# Off CUDA, SGLang's DeepSeek applies routed_scaling_factor itself, and its Triton runner once more.
+@pytest.mark.parametrize(
+    ("engine", "family", "size", "options"),
+    [("vllm", "deepseek_v3", 1, {}), *((e, *case) for e in ("vllm", "sglang") for case in CASES)],
+    ids=str,
+)
+def test_the_logits_are_the_sources(ask, engine, family, size, options, tmp_path, dst):
+    source = tiny.saved(family, tmp_path)
+    [row] = plan(source, engine=engine, **options).engines
+    assert (row.verdict, row.evidence, size in row.tensor_parallel) == ("yes", "ran", True)
+    convert(source, dst, engine=engine, **options)
+    assert error_in(ask, dst, source, size) < RIGHT
+
+
+def misplace_the_scales(tensors, config):
+    tensors.update({name: t.flip(-1) for name, t in tensors.items() if "_scale" in name})
+
+
+def swap_the_experts_scales(tensors, config):
+    for name in [name for name in tensors if re.search(r"experts\.[02]\..*_scale", name)]:
+        other = name.replace("experts.0", "experts.1").replace("experts.2", "experts.3")
+        tensors[name], tensors[other] = tensors[other], tensors[name]
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("family", "edit"), [("qwen3", misplace_the_scales), ("qwen3_moe", swap_the_experts_scales)]
+)
+def test_a_broken_checkpoint_gives_other_logits(ask, engine, family, edit, tmp_path, dst):
+    source = tiny.saved(family, tmp_path)
+    convert(source, dst)
+    assert error_in(ask, edited(dst, tmp_path / "broken", edit), source) > BROKEN

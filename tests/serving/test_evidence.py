@@ -1,0 +1,43 @@
+"""A short sweep: the engines still do what the package's evidence says."""
+
+import pytest
+import torch
+from transformers import Qwen3Config, Qwen3ForCausalLM
+
+from fp8convert import convert, plan, verify
+from fp8convert.engines.evidence import stored
+from tests.serving.engine import version_of
+from tests.sweep import tiny
+from tests.sweep.judging import fault_of
+from tests.sweep.running import results_of
+
+BOTH = pytest.mark.parametrize("engine", ["vllm", "sglang"])
+
+
+@BOTH
+@pytest.mark.parametrize(
+    "family", ["llama", "falcon_h1", "granitemoehybrid", "gemma4_text", "step3p5"]
+)
+def test_a_family_loads_as_recorded(ask, engine, family, tmp_path):
+    assert version_of(engine) == stored()["engines"][engine]
+    found = results_of(ask, engine, family, tiny.saved(family, tmp_path), tmp_path / "answers.json")
+    assert found[engine] == stored()["families"][family][engine]
+
+
+@BOTH
+def test_fused_weights_off_the_grid_are_refused_or_silently_misread(ask, engine, tmp_path, dst):
+    """SmolLM2's shapes. With 128x128 blocks vLLM even answers, from scales in the wrong places."""
+    sizes = {"hidden_size": 576, "intermediate_size": 256, "head_dim": 64, "vocab_size": 512}
+    config = Qwen3Config(num_hidden_layers=1, num_attention_heads=9, num_key_value_heads=3, **sizes)
+    model = Qwen3ForCausalLM(config).to(torch.bfloat16)
+    for matrix in (parameter for parameter in model.parameters() if parameter.ndim == 2):
+        matrix.data.copy_(tiny.exact_in_fp8(matrix.shape))
+    model.save_pretrained(source := tmp_path / "source")
+    convert(source, dst, block="128x128")
+    convert(source, fitting := tmp_path / "fitting")
+    found = ask("load", source=source, outputs=[(dst, (128, 128)), (fitting, (64, 64))])
+    ragged, right = (fault_of(one["gpu"], found["source"]) for one in found["outputs"])
+    assert {"vllm": "wrong values into self_attn.qkv_proj", "sglang": "raises"}[engine] in ragged
+    assert right is None
+    assert not verify(dst, engine=engine).ok
+    assert plan(source, engine=engine).engines[0].loads

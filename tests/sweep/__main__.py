@@ -1,0 +1,60 @@
+"""`python -m tests.sweep`: every family through every engine, into the package's evidence."""
+
+import argparse
+import tempfile
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import transformers
+
+from tests.serving.engine import ROOT, started, version_of, why_not
+from tests.sweep import report, tiny
+from tests.sweep.judging import shortened
+from tests.sweep.running import results_of
+
+# With its two load paths and its forward pass, transformers takes as long as the others together.
+LANES = ("transformers", 0, 2), ("transformers", 1, 2), ("vllm", 0, 1), ("sglang", 0, 1)
+ENGINES = sorted({engine for engine, _, _ in LANES})
+
+
+def sweep(engine, folders, store):
+    store.mkdir(exist_ok=True)
+    results = {}
+    with tempfile.TemporaryDirectory() as scratch, started(engine, scratch) as ask:
+        for family, folder in folders:
+            results[family] = results_of(ask, engine, family, folder, store / f"{folder.name}.json")
+            print(engine, family, report.outcome(results[family], engine), flush=True)
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.sweep", description=__doc__)
+    parser.add_argument("families", nargs="*", default=tiny.FAMILIES, help="by default, all")
+    parser.add_argument("--work", type=Path, default=ROOT / "build" / "sweep", help="its store")
+    given = parser.parse_args()
+    if unknown := sorted({*given.families} - {*tiny.FAMILIES}):
+        parser.error(f"transformers has no causal or image-text model of the type {unknown[0]}")
+    if reason := next(filter(None, map(why_not, ENGINES)), None):
+        parser.error(reason)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    folders, unbuilt, work = [], {}, given.work.absolute()
+    for family in given.families:
+        try:
+            folders.append((family, tiny.saved(family, work / "models")))
+        except Exception as error:
+            unbuilt[family] = shortened(f"{type(error).__name__}: {' '.join(str(error).split())}")
+    versions = {engine: version_of(engine) for engine in ENGINES}
+    with ThreadPoolExecutor(len(LANES)) as pool:
+        lanes = [
+            pool.submit(sweep, engine, folders[first::step], work / f"{engine}-{versions[engine]}")
+            for engine, first, step in LANES
+        ]
+    report.update(versions, [lane.result() for lane in lanes], unbuilt)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""The conversions of a tiny model that an engine is given."""
+
+import hashlib
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from threading import Lock
+from typing import NamedTuple
+from unittest.mock import patch
+
+from fp8convert import Fp8ConvertError
+from fp8convert.engines import evidence
+from fp8convert.engines.evidence import SOME_KEPT
+from fp8convert.engines.variant import Variant
+from fp8convert.formats.config import FORMATS
+from fp8convert.model.fusions import precision_group
+from fp8convert.model.names import module_of
+from fp8convert.planning.conversion import plan_conversion
+from fp8convert.steps.options import Options
+
+MOST_USED = (
+    *("llama", "mistral", "qwen2", "qwen3", "gemma3", "gemma4", "phi3", "qwen2_5_vl", "qwen3_vl"),
+    *("qwen3_5", "qwen3_moe", "qwen3_5_moe", "qwen3_next", "qwen3_vl_moe", "mixtral", "gpt_oss"),
+    *("deepseek_v3", "glm4_moe", "minimax_m2", "llama4"),
+)
+_FOR_ALL = [{"block": "128x128"}, {"scheme": "channel"}]
+_FOR_MOST_USED = [
+    {"scheme": "tensor"},
+    {"scheme": "mx"},
+    {"block": "64x64"},
+    {"block": "128x128", "scale_dtype": "bf16"},
+    {"block": "128x128", "kv_cache": "static", "kv_scales": Path(__file__).with_name("kv.json")},
+]
+_PATCHING = Lock()  # the engines' threads share the module
+
+
+class Output(NamedTuple):
+    name: str  # in the evidence
+    options: dict
+    variant: Variant
+    block: tuple | None
+    digest: str  # of its config and its headers, which with the source decide all of it
+
+
+def outputs_of(source, family, engine):
+    """Each distinct one: without `--engine`, with it, and with nearly all layers kept."""
+    found = {}
+    for choice in _FOR_ALL + _FOR_MOST_USED * (family in MOST_USED):
+        for format in FORMATS:
+            for named in None, engine:
+                options = choice | {"format": format, "engine": named}
+                with suppress(Fp8ConvertError):  # the family or the format does not have that
+                    conversion = _planned(source, options)
+                    output = _output(conversion, options)
+                    if found.setdefault(output.name, output) is output and choice is _FOR_ALL[0]:
+                        options = options | {"keep": _all_but_one(conversion)}
+                        name = f"{format} {SOME_KEPT}"
+                        found[name] = _output(_planned(source, options), options, name)
+    return list(found.values())
+
+
+@contextmanager
+def without_evidence():
+    """With it, `convert` would refuse what was wrong the last time."""
+    with _PATCHING, patch.object(evidence, "stored", lambda: {"engines": {}, "families": {}}):
+        yield
+
+
+def _planned(source, options):
+    with without_evidence():
+        return plan_conversion(source, Options(**options).choices())
+
+
+def _output(conversion, options, name=None):
+    digest = hashlib.sha256()
+    for file in conversion.plan.files:
+        if file.name.endswith((".safetensors", "config.json")):
+            digest.update(b"".join(data for _, data in file.known))
+    block, variant = conversion.block, conversion.judge.variant
+    sides = None if block.scheme == "tensor" else tuple(block)
+    return Output(name or variant.name, options, variant, sides, digest.hexdigest()[:16])
+
+
+def _all_but_one(conversion):
+    """Then every kind of module is in the skip list, under the names that we give it."""
+    names = [decision.tensor.name for decision in conversion.decisions if decision.quantize]
+    dense = [name for name in names if "expert" not in name] or names
+    last = precision_group(max(dense, key=lambda name: ("o_proj" in name, name)))
+    return [f"^{module_of(name)}" for name in names if precision_group(name) != last]

@@ -1,0 +1,56 @@
+"""The sweep's results as the package's evidence, and as counts for the manual."""
+
+import hashlib
+import json
+import re
+
+from fp8convert.engines.evidence import DEQUANTIZING, FILE, SOME_KEPT, stored
+from fp8convert.model.rules import built_in
+from tests.serving.engine import ROOT
+
+PAGE = ROOT / "docs" / "engines.md"
+_TABLE = re.compile(r"(?<=\n)\| engine \| types tried .*?\n(?=\n)", re.DOTALL)
+_OUTCOMES = "right by default", "right with options", "known wrong", "not buildable in bf16"
+
+
+def digest_of_rules(family):
+    general, families = built_in()
+    return hashlib.sha256(json.dumps([general, families.get(family)]).encode()).hexdigest()[:8]
+
+
+def update(versions, lanes, unbuilt):
+    """Families that were not swept keep their entries, unless an engine's version is new."""
+    swept = {family: {"no tiny model": reason} for family, reason in unbuilt.items()}
+    for family, entry in (item for lane in lanes for item in lane.items()):
+        merged = swept.setdefault(family, {"rules": digest_of_rules(family)})
+        kinds = {key: sorted({*merged.get(key, ()), *entry[key]}) for key in ("quantized", "kept")}
+        merged |= entry | kinds
+    families = (stored()["families"] if stored()["engines"] == versions else {}) | swept
+    lines = (f'"{name}": {json.dumps(families[name], sort_keys=True)}' for name in sorted(families))
+    head = f'{{"engines": {json.dumps(versions)}, "families": {{\n'
+    FILE.write_text(head + ",\n".join(lines) + "\n}}\n")
+    print(counts := table(json.loads(FILE.read_bytes())))
+    PAGE.write_text(_TABLE.sub(counts, PAGE.read_text()))
+
+
+def table(evidence):
+    rows = [("engine", "types tried", *_OUTCOMES), ["---"] * 6]
+    for engine, version in evidence["engines"].items():
+        for path in ("", DEQUANTIZING) if engine == "transformers" else ("",):
+            outcomes = [outcome(entry, engine, path) for entry in evidence["families"].values()]
+            counts = [outcomes.count(one) for one in _OUTCOMES]
+            label = f"{engine} {version}" + ", dequantizing" * bool(path)
+            rows.append((label, sum(counts[:3]), *counts))
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
+
+
+def outcome(entry, engine, path=""):
+    if entry.get("default", "") is None:
+        return "nothing to quantize"
+    if not isinstance(results := entry.get(engine), dict):
+        return _OUTCOMES[3]
+    faults = (
+        entry.get(engine + path, {}) if path else {n for n in results if results[n] is not True}
+    )
+    right = [name for name in results if name not in faults and SOME_KEPT not in name]
+    return _OUTCOMES[0 if entry["default"] in right else 1 if right else 2]

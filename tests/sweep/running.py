@@ -1,0 +1,62 @@
+"""One family through one engine.
+
+Each answer is stored under a digest of the checkpoint that was loaded, so a sweep that was stopped
+goes on, and after a change to the rules only the outputs that it changed are loaded again.
+"""
+
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fp8convert import convert
+from fp8convert.checkpoint.source import read_source
+from fp8convert.engines.evidence import DEQUANTIZING
+from fp8convert.steps.locate import locate
+from tests.sweep.judging import can_be_judged, fault_of, why_unusable
+from tests.sweep.outputs import outputs_of, without_evidence
+
+
+def results_of(ask, engine, family, folder, store):
+    """The family's entry in the evidence, as far as this engine decides it."""
+    outputs = outputs_of(read_source(locate(folder)), family, engine)
+    answers = _answers(ask, folder, outputs, store)
+    whole = [output.variant for output in outputs if "keep" not in output.options]
+    entry = {
+        "default": outputs[0].name if outputs else None,
+        "quantized": {kind for variant in whole for kind in variant.quantized},
+        "kept": {kind for variant in whole for kind in variant.kept},
+    }
+    if reason := why_unusable(answers["source"]):
+        return entry | {engine: reason}
+    entry[engine] = {}
+    for output in outputs:
+        if not can_be_judged(output.name, answers[output.digest]["gpu"], answers["source"]):
+            continue
+        paths = {
+            path: fault_of(one, answers["source"]) for path, one in answers[output.digest].items()
+        }
+        entry[engine][output.name] = paths["gpu"] or True
+        if paths.get("cpu"):
+            entry.setdefault(engine + DEQUANTIZING, {})[output.name] = paths["cpu"]
+    return entry
+
+
+def _answers(ask, folder, outputs, store):
+    answers = json.loads(store.read_bytes()) if store.exists() else {}
+    if "source" not in answers:
+        first = ask("load", source=folder, outputs=[])
+        answers["source"] = first.get("source", first)
+    pending = {output.digest: output for output in outputs if output.digest not in answers}
+    if pending and not why_unusable(answers["source"]):
+        with TemporaryDirectory() as scratch:
+            converted = [(Path(scratch, digest), one.block) for digest, one in pending.items()]
+            for (place, _), output in zip(converted, pending.values(), strict=True):
+                with without_evidence():
+                    convert(folder, place, device="cpu", threads=1, **output.options)
+            found = ask("load", source=folder, outputs=converted)
+        if "error" in found:
+            raise RuntimeError(f"{folder.name} loaded once, and then not: {found['error']}")
+        answers |= dict(zip(pending, found["outputs"], strict=True))
+    store.with_suffix(".part").write_text(json.dumps(answers))
+    store.with_suffix(".part").replace(store)
+    return answers
