@@ -35,7 +35,7 @@ def test_a_kept_mamba_projection_that_vllm_builds_as_fp8_is_found(family, tmp_pa
     convert(tiny.saved(family, tmp_path), dst)
     code, result = verified(edited(dst, tmp_path / "old", without_mambas_other_names))
     assert code == 1
-    assert "model.layers.0.mamba.in_proj.weight_scale_inv" in result["load"]["missing"]
+    assert result["load"]["missing"][0].endswith("mamba.in_proj.weight_scale_inv")
     assert (result["engines"][0]["verdict"], result["engines"][0]["evidence"]) == ("no", "ran")
 
 

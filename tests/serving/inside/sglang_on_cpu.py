@@ -31,7 +31,6 @@ import sglang.srt.layers.quantization.compressed_tensors.compressed_tensors  # n
 import sglang.srt.models.registry  # noqa: E402, F401
 from sglang.kernels.ops.gemm import fp8_kernel  # noqa: E402
 from sglang.srt.configs import update_config  # noqa: E402
-from sglang.srt.layers.moe.moe_runner.triton_utils import moe_align_block_size  # noqa: E402
 from sglang.srt.layers.quantization import fp8_utils  # noqa: E402
 from sglang.srt.layers.rotary_embedding import factory  # noqa: E402
 
@@ -72,14 +71,16 @@ _replace_everywhere(fp8_kernel.get_device_name, lambda *_: "cpu")
 torch.cuda.get_device_capability = lambda *_: (9, 0)
 _LIBRARY = _run_triton_launchers_on_cpu()  # its registrations last as long as it does
 
-_kernels.sgl_per_token_group_quant_8bit_cpu = lambda x, size, *_: by_groups(x, size)
-_kernels.sgl_per_token_quant_fp8_cpu = lambda x: by_groups(x, x.shape[-1])
-_kernels.sgl_per_tensor_quant_fp8_cpu = by_tensor
+for _owner in _kernels, _ANY_KERNEL:
+    _owner.sgl_per_token_group_quant_8bit_cpu = lambda x, size, *_: by_groups(x, size)
+    _owner.sgl_per_token_quant_fp8_cpu = lambda x: by_groups(x, x.shape[-1])
+    _owner.sgl_per_tensor_quant_fp8_cpu = by_tensor
 fp8_utils.sglang_per_token_group_quant_fp8 = lambda x, size, scale_ue8m0=False, **_: by_groups(
     x, size, scale_ue8m0
 )
 # Expert -1 stands for the tokens of other ranks.
-moe_align_block_size.sgl_moe_align_block_size = lambda chosen, count, *rest: sort_by_expert(
+_aligning = sys.modules["sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size"]
+_aligning.sgl_moe_align_block_size = lambda chosen, count, *rest: sort_by_expert(
     chosen, range(-1, count - 1), *rest[:4]
 )
 factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:8])
