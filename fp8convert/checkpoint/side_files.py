@@ -8,6 +8,7 @@ from fp8convert.checkpoint.documents import CARD, CONFIG, INDEX, MANIFEST
 from fp8convert.messages import Note, some
 
 MAX_FOLDERS_DEEP = 8  # below the root
+_MOST_ARCHIVE_BYTES = 256_000_000  # a larger one is data; the largest tokenizers have some 50 MB
 
 _CLUTTER = re.compile(r"\..*|__pycache__|lost\+found|Thumbs\.db|runs|wandb|logs")
 _WEIGHTS = re.compile(
@@ -18,12 +19,13 @@ _WEIGHTS = re.compile(
 # What savers and exporters call the whole model. Inside a folder it may be a part, such as a codec.
 _COPY = re.compile(
     r"((pytorch|tf|flax|rust|adapter|openvino)_)?model([-._].*)?|consolidated.*|ggml-.*"
-    r"|(en|de)coder(_with_past)?_model.*|.*\.(gguf|ggml|nemo|tflite|distcp)",
+    r"|(en|de)coder(_with_past)?_model.*|.*\.ckpt",
     re.IGNORECASE,
 )
+_EXPORT = re.compile(r".*\.(gguf|ggml|nemo|tflite|distcp)", re.IGNORECASE)  # wherever it lies
 _FOLDER_OF_COPIES = re.compile(
-    r"original|onnx|openvino|coreml|metal|gguf|mlx|pytorch_model_fsdp.*|optimizer.*|data(sets?)?"
-    r"|(tmp-)?(checkpoint|ckpt|global_step|step|epoch|iter)s?[-_]?\d*"
+    r"original|onnx|openvino|coreml|metal|gguf|mlx|pytorch_model_fsdp.*|optimizer.*|lora|adapters?"
+    r"|((tmp|last|best)[-_])?(checkpoint|ckpt|global_step|step|epoch|iter)s?[-_]?\d*"
 )
 # These describe weights that the output lacks, and would mislead a loader.
 _OF_OTHER_WEIGHTS = (
@@ -34,9 +36,8 @@ _OF_OTHER_WEIGHTS = (
     "quant_config.json",
 )
 _OF_TRAINING = re.compile(
-    r"trainer_state\.json|latest|events\.out\..*|.*\.(log|parquet)"
-    r"|.*(train|eval|valid|test|log|data|predict|metric|result).*\.jsonl"
-    r"|.*(optim|scheduler|scaler|rng_state|_states?|training_args|rank_?\d).*\.(pt|pth|bin|pkl)"
+    r"trainer_state\.json|latest|events\.out\..*|.*\.(log|jsonl|parquet)"
+    r"|.*(optim|scheduler|scaler|rng|_states?|training_args|rank_?\d).*\.(pt|pth|bin|pkl)"
     r"|optim.*\.safetensors"
 )
 
@@ -67,7 +68,7 @@ def choose_side_files(
         top, slash, _ = name.partition("/")
         if _place(name) in copies:
             left.add(top + slash)
-        elif name in _OF_OTHER_WEIGHTS or _OF_TRAINING.fullmatch(name.rpartition("/")[2]):
+        elif name in _OF_OTHER_WEIGHTS or _is_of_training(name, size):
             left.add(name)
         else:
             copied[name] = size
@@ -76,6 +77,11 @@ def choose_side_files(
         ("Copied as they are, since the model may need them", list(filter(is_weights, copied))),
     )
     return copied, [Note(f"{text}: {some(names, 8)}.") for text, names in reports if names]
+
+
+def _is_of_training(name: str, size: int) -> bool:
+    dump = size > _MOST_ARCHIVE_BYTES and name.endswith((".tar", ".gz", ".tgz", ".zip", ".arrow"))
+    return dump or bool(_OF_TRAINING.fullmatch(name.rpartition("/")[2]))
 
 
 def _place(name: str) -> str:
@@ -89,12 +95,16 @@ def _copies(sizes: Mapping[str, int], model_size: int) -> set[str]:
     found, weights = set(), Counter[str]()
     for name, size in sizes.items():
         top, inside, rest = name.partition("/")
-        weights[_place(name)] += size * is_weights(name)
+        weights[_place(name)] += size * (is_weights(name) and not _is_of_training(name, size))
         folder = inside and (rest == MANIFEST or _FOLDER_OF_COPIES.fullmatch(top))
-        if folder or (not inside and is_weights(name) and _COPY.fullmatch(name)):
+        if (
+            folder
+            or _EXPORT.fullmatch(name)
+            or (not inside and is_weights(name) and _COPY.fullmatch(name))
+        ):
             found.add(_place(name))
     shares = ((place, size / max(model_size, 1)) for place, size in weights.items())
-    # In the same dtype, in fp32 for bf16, or the other way round.
+    # In the same dtype, or in fp32.
     return found | {
-        place for place, share in shares if any(abs(share / k - 1) < 0.02 for k in (0.5, 1, 2))
+        place for place, share in shares if any(abs(share / k - 1) < 0.02 for k in (1, 2))
     }

@@ -97,7 +97,6 @@ def verify(
                 loader.engine, loader.ask(stored, checked), model.rules
             )
             found += refused
-            engines = [engine_checks.after_load(one, loaded) for one in engines]
         if base:
             pairs, differences = pair_up(base, model)
             found += checks.of_structure(differences, model)
@@ -116,6 +115,6 @@ def verify(
         tensors_checked=len(pairs),
         seconds=report.seconds,
         findings=tuple(sorted(found, key=lambda one: one.severity != "error")),
-        engines=tuple(engines),
+        engines=tuple(engine_checks.after_checks(one, found, loaded) for one in engines),
         load=loaded,
     )

@@ -11,6 +11,9 @@ from fp8convert.formats.inventory import is_of_activations
 from fp8convert.loading.answer import Answer
 from fp8convert.model.rules import Rules
 
+# Checks whose errors say nothing of how other engines load the checkpoint.
+_OF_ONE_READER = {"engine", "skip_list", "load", "source"}
+
 
 def of_engines(judge: Judge, named: Engine | None, tp: int | None) -> Iterator[Finding]:
     engines = [named] if named else list(ENGINES.values())
@@ -94,10 +97,22 @@ def of_load(engine: str, answer: Answer, rules: Rules) -> tuple[LoadResult, list
     ), found
 
 
-def after_load(support: EngineSupport, load: LoadResult) -> EngineSupport:
-    """A failure settles the row. A pass does not: names and shapes can fit, and values be wrong."""
-    if load.ok or support.engine != load.engine:
-        return support
+def after_checks(
+    support: EngineSupport, findings: Sequence[Finding], load: LoadResult | None
+) -> EngineSupport:
+    """A failed load settles the row. A pass does not: shapes can fit, and values be wrong."""
+    if not load or load.ok or support.engine != load.engine:
+        errors = (one.check for one in findings if one.severity == "error")
+        if support.verdict in ("no", "untested") or {*errors} <= _OF_ONE_READER:
+            return support
+        reason = "no run had a checkpoint with these errors"
+        return EngineSupport(
+            engine=support.engine,
+            loads=False,
+            reason=reason,
+            tensor_parallel=support.tensor_parallel,
+            blocked=support.blocked,
+        )
     return replace(
         support,
         loads=False,

@@ -24,6 +24,17 @@ class Seen(NamedTuple):
     suspect: bool = False  # untested, but it misread a checkpoint much like this one
 
 
+class Run(NamedTuple):
+    format: str
+    scheme: str
+    kept_experts: bool
+
+    @classmethod
+    def of(cls, name: str) -> "Run":
+        format, _, scheme = name.partition(",")[0].removesuffix("_inv").partition(" ")
+        return cls(format, scheme, f"{KEPT_EXPERTS} experts" in name)
+
+
 @cache
 def stored() -> Document:
     evidence: Document = json.loads(FILE.read_bytes())
@@ -57,27 +68,29 @@ class Runs:
         alike = [
             result is True
             for name, result in self._results().items()
-            if name.partition(",")[0].removesuffix("_inv") == f"{format} {scheme}"
+            if Run.of(name)[:2] == (format, scheme)
         ]
         return any(alike) if alike else None
 
-    def way_out(self, variant: Variant) -> str | None:
-        """The flags for the nearest output that it got right, on both of its paths if one is."""
-        flawed = self._results(DEQUANTIZING)
-        right = [
-            (name in flawed, *name.partition(",")[0].removesuffix("_inv").split())
+    def nearest_right(self, variant: Variant) -> Run | None:
+        """The output most like this one that it got right; on both paths, if this one loads."""
+        flawed, partly = self._results(DEQUANTIZING), self._results().get(variant.base) is True
+        ours = Run.of(variant.base)
+        names = (
+            name
             for name, result in self._results().items()
             if result is True and SOME_KEPT not in name and not name.startswith(variant.base)
-            if (KV_CACHE in name) == (KV_CACHE in variant.base)
-        ]
-        scheme = variant.scheme.removesuffix("_inv")
-        right.sort(key=lambda run: (run[0], run[2] != scheme, run[1] != variant.format))
-        if not right or (right[0][0] and self._results().get(variant.base) is True):
-            return None
-        _, format, other = right[0]
-        changes = [f"--scheme {other}"] * (other != scheme)
-        changes += [f"--format {format}"] * (format != variant.format)
-        return " ".join([f"--engine {self.engine.name}", *changes])
+            if (KV_CACHE in name) == (KV_CACHE in variant.base) and not (partly and name in flawed)
+        )
+        return min(
+            (run for run in map(Run.of, names) if run.scheme in (ours.scheme, "channel")),
+            key=lambda run: (
+                run.scheme != ours.scheme,
+                run.kept_experts,
+                run.format != ours.format,
+            ),
+            default=None,
+        )
 
     def of(self, variant: Variant) -> Seen:
         if self.version is None:
@@ -91,6 +104,8 @@ class Runs:
                 if unbuilt
                 else "no model of this family has been run"
             )
+        if variant.model_class not in (None, ran := self._entry["class"]):
+            return _untested(f"the config names {variant.model_class}, and the runs had {ran}")
         if not (name := self._nearest(variant)):
             return _untested(f"no run of this family was in {variant.base}")
         return self._by_run(name, variant)
@@ -108,7 +123,7 @@ class Runs:
     def _by_run(self, name: str, variant: Variant) -> Seen:
         results, quantized = self._results(), set(self._entry["quantized"])
         quantized -= variant.kept_for_engines
-        if f"{KEPT_EXPERTS} experts" in name:
+        if Run.of(name).kept_experts:
             quantized.discard(EXPERTS)
         with_kept = results.get(f"{variant.format} {SOME_KEPT}")
         if isinstance(fault := results[name], str):

@@ -44,7 +44,8 @@ def obstacle(
             sides += [(count, shared, unit.rows) for count, shared in parts]
     for count, shared, side in sides:
         share, odd = divmod(count, shared)
-        refined = routed and block.scheme == "block" and dialect.least_expert_block
+        whole_blocks = block.scheme == "block" and not count % side
+        refined = routed and whole_blocks and dialect.least_expert_block
         if odd or (share % side and not (refined and gcd(share, *unit) >= refined)):
             each = f"leaves each GPU {count / shared:g} of" if shared > 1 else "has a side of"
             return f"{name} [{rows}, {cols}] {each} {count}, which is no multiple of {side}"

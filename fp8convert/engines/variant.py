@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fp8convert.formats.declared import FP8, Declared
+from fp8convert.formats.declared import FP8, Declared, names_in
 from fp8convert.formats.inventory import CODES, KV_TENSOR, Inventory
 from fp8convert.model.names import experts_module, is_later_expert, is_weight, kind_of, layer_of
 from fp8convert.quant.blocks import MX, PORTABLE, TENSOR
@@ -14,6 +14,7 @@ KV_CACHE = "KV cache"
 
 @dataclass(frozen=True)
 class Variant:
+    model_class: str | None  # engines choose their loader by this, and not by the family
     format: str
     scheme: str
     experts: str | None  # split, out_in, in_out or bf16; None if the model has none
@@ -59,7 +60,9 @@ class Variant:
             declared.activations != "dynamic" and f"{declared.activations} activations",
             *(f"for {engine}" for engine in kept_for),
         )
+        classes = names_in(model.source.config.get("architectures"))
         return cls(
+            classes[0] if classes else None,
             declared.format,
             block.scheme + "_inv" * bool(inverse),
             experts or (KEPT_EXPERTS if EXPERTS in kept else None),

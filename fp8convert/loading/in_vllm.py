@@ -11,13 +11,14 @@ from typing import Any
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from fp8convert.loading.answer import CHECKPOINT, Answer, Unable, describe
-from fp8convert.loading.meta import Headers, Tracer, meta_tensors
+from fp8convert.loading.meta import Headers, Tracer, meta_tensors, with_fewer_experts
 
 
 def load(headers: Headers, answer: Answer) -> None:
     vllm_model.use_gpu_kernels()
     vllm_model.allow_any_layer()
-    tensors, tracer = dict(meta_tensors(headers)), Tracer()
+    headers, samples = with_fewer_experts(headers)
+    tensors, tracer = dict(meta_tensors(headers)), Tracer(samples)
     with ExitStack() as stack:
         try:
             model, _ = stack.enter_context(vllm_model.built(CHECKPOINT, "meta"))

@@ -1,7 +1,8 @@
 """Tensors with no data, and a record of where a loader puts them."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +12,36 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Headers = Sequence[tuple[str, str, list[int]]]  # each tensor's name, dtype and shape
 
 _DTYPES = {"F8_E8M0": torch.float8_e8m0fnu} | _TYPES
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+\..*)")
 _aten = torch.ops.aten
 
 
 def meta_tensors(headers: Headers) -> Iterator[tuple[str, torch.Tensor]]:
     for name, dtype, shape in headers:
         yield name, torch.empty(shape, dtype=_DTYPES[dtype], device="meta")
+
+
+def with_fewer_experts(headers: Headers) -> tuple[Headers, set[str]]:
+    """Of a layer whose experts are just like an earlier layer's, only the first; and its names.
+
+    A loader's time goes by the number of tensors, and nearly all of a large model's are experts'.
+    """
+    layers = defaultdict[str, set[tuple[object, ...]]](set)
+    for name, dtype, shape in headers:
+        if expert := _EXPERT.fullmatch(name):
+            layers[expert[1]].add((expert[2], dtype, *shape))
+    # The lowest layer, and so no prediction layer, which the loader would pass over.
+    last_first = sorted(layers, key=lambda layer: ("mtp" in layer, len(layer), layer), reverse=True)
+    firsts = {frozenset(layers[layer]): layer for layer in last_first}
+    repeats = layers.keys() - firsts.values()
+    fewer, samples = [], set()
+    for header in headers:
+        if (expert := _EXPERT.fullmatch(header[0])) and expert[1] in repeats:
+            if not expert[2].startswith("0."):
+                continue
+            samples.add(header[0])
+        fewer.append(header)
+    return fewer, samples
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -30,8 +55,10 @@ class Tracer(TorchDispatchMode):
     one expert that is missing from a parameter which holds them all.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, samples: Collection[str] = ()) -> None:
+        """Each of `samples` stands for all the tensors of its parameter."""
         super().__init__()  # type: ignore[no-untyped-call]
+        self._samples = samples
         self.used: set[str] = set()
         self.last: str | None = None
         self._names: dict[int, frozenset[str]] = {}
@@ -60,12 +87,15 @@ class Tracer(TorchDispatchMode):
         flat = (one for arg in args for one in (arg if isinstance(arg, list) else [arg]))
         inputs = [one for one in flat if isinstance(one, torch.Tensor) and one.is_meta]
         names = frozenset[str]().union(*(self._names.get(_storage(one), ()) for one in inputs))
-        self._read.update({_storage(one): one.numel() for one in inputs})
+        for one in inputs:
+            self._read[_storage(one)] += one.numel()
         if op in (_aten.copy_.default, _aten.fill_.Tensor, _aten.fill_.Scalar, _aten.zero_.default):
             if op is _aten.copy_.default:
                 args[1].expand(args[0].shape)  # raises as the copy would
             self.used |= names
-            self._written[_storage(args[0])] += args[0].numel()
+            whole = any(name in self._samples for name in names)
+            count = args[0].untyped_storage().nbytes() if whole else args[0].numel()
+            self._written[_storage(args[0])] += count
             return args[0]
         if inputs and op is _aten._local_scalar_dense.default:
             self.used |= names

@@ -7,7 +7,7 @@ take. So the CPU platform is offered the GPU's Triton kernels. None of them is r
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 os.environ.update(
@@ -34,6 +34,7 @@ from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
+from fp8convert.loading.meta import Tracer
 from fp8convert.loading.patching import replace
 
 SMALLEST = {
@@ -75,6 +76,8 @@ def allow_any_layer() -> None:
     replace(CPUMLAImpl, "is_sparse", True)
     # It only chooses a class for speech models, and needs the processor's own packages to.
     replace(model_config, "processor_has_attr", lambda *_, **__: False)
+    for name in "gelu_new", "gelu_quick", "gelu_fast":  # layers look up these compiled operators
+        setattr(torch.ops._C, name, None)
     check = FusedMoEConfig.__post_init__
 
     def lenient(config: Any) -> None:
@@ -92,6 +95,7 @@ def built(folder: str, device: str) -> Iterator[tuple[Any, Any]]:
         if not torch.distributed.is_initialized():
             meeting = f"file://{tempfile.mkdtemp()}/meeting"
             init_worker_distributed_environment(config, 0, meeting, 0, "gloo")
-        with torch.device(device):
+        # On meta, some models read a value of a constant that they have just made.
+        with torch.device(device), Tracer() if device == "meta" else nullcontext():
             model = initialize_model(config)
         yield model, config

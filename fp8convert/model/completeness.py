@@ -1,5 +1,6 @@
 """Whether a checkpoint has every layer and expert that its config counts."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
@@ -10,6 +11,7 @@ from fp8convert.model.names import experts_module, is_later_expert, is_weight, l
 from fp8convert.model.rules import Rules
 
 _MOST_NAMED = 1000
+_EMBEDDING = re.compile(r"embed|wte|^shared\.")
 
 
 def missing_parts(tensors: Collection[Tensor], rules: Rules) -> Iterator[tuple[str, str]]:
@@ -80,8 +82,8 @@ def gaps_in_layers(tensors: Iterable[Tensor], rules: Rules) -> Iterator[tuple[st
                 template.replace("*", str(layer), 1) for template in sorted(fuller - names.keys())
             ]
             yield lost[0], f"Layer {layer} lacks {some(lost)}, which layer {kinds[fuller]} has."
-    if layers and rules.known and not any("embed" in name for name in outside):
+    if layers and rules.known and not any(map(_EMBEDDING.search, outside)):
         yield "embed_tokens", "It has no embedding."
-    heads = [name for name in outside if "embed" not in name and "norm" not in name]
+    heads = [name for name in outside if not _EMBEDDING.search(name) and "norm" not in name]
     if layers and rules.known and model.tied is False and not heads:
         yield "lm_head", "It has no lm_head, and the config says that it is not tied."

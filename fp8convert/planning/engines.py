@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fp8convert.engines.engines import ENGINES, Engine
-from fp8convert.engines.evidence import Runs
+from fp8convert.engines.evidence import Run, Runs
 from fp8convert.engines.support import Cause, Judge
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.declared import COMPRESSED_TENSORS, FP8
@@ -17,8 +17,7 @@ from fp8convert.quant.recipes import DEFAULT_RECIPE
 
 def follow_engine(choices: Choices, family: str | None) -> tuple[Choices, list[Note]]:
     """Where the chosen engine got the default wrong, what it got right. Given options stay."""
-    e8m0 = choices.recipe.arithmetic.scale_dtype is ScaleDtype.E8M0 and choices.block != MX
-    if not choices.engine or choices.format or e8m0:
+    if not choices.engine or choices.format or _has_e8m0_scales(choices):
         return choices, []
     runs, scheme = Runs(choices.engine, family), (choices.block or PORTABLE).scheme
     if runs.loaded(FP8, scheme) is not False:
@@ -41,7 +40,7 @@ def engine_notes(judge: Judge, choices: Choices) -> Iterator[Note]:
         cause = next((obstacle.cause for obstacle in judge.obstacles(engine)), None)
         if engine is choices.engine and seen.verdict == "no" and cause is not Cause.SHAPE:
             step = "Keep or quantize both modules" if cause is Cause.SKIP_LIST else None
-            step = step or _way_out(judge, engine) or (cause and "Change that choice")
+            step = step or _way_out(judge, engine, choices) or (cause and "Change that choice")
             step = f"{step}, or drop" if step else "No options are known to help, so drop"
             raise Fp8ConvertError(
                 f"{engine.name} would not load the output: {seen.reason}. {step} --engine."
@@ -53,13 +52,32 @@ def engine_notes(judge: Judge, choices: Choices) -> Iterator[Note]:
         if wrong and (told or (engine is choices.target and seen.verdict == "no")):
             does = {"no": "will not load", "partly": "does not always load"}
             text = f"{engine.name} {does.get(seen.verdict, 'may not load')} the output"
-            step = None if cause in (Cause.SKIP_LIST, Cause.SHAPE) else _way_out(judge, engine)
+            step = (
+                None
+                if cause in (Cause.SKIP_LIST, Cause.SHAPE)
+                else _way_out(judge, engine, choices)
+            )
             text += f": {seen.reason}." + (f" {step}." if step else "")
             yield Note(text, warning=choices.engine in (None, engine))
         elif engine is choices.engine and seen.verdict == "untested":
             yield Note(f"{engine.name} is untested with this output: {seen.reason}.")
 
 
-def _way_out(judge: Judge, engine: Engine) -> str | None:
-    flags = judge.runs(engine).way_out(judge.variant)
-    return flags and f"For it, convert with {flags}"
+def _way_out(judge: Judge, engine: Engine, choices: Choices) -> str | None:
+    if not (run := judge.runs(engine).nearest_right(judge.variant)):
+        return None
+    ours = Run.of(judge.variant.base)
+    words = (
+        (f"--engine {engine.name}", True),
+        (f"--scheme {run.scheme}", run.scheme != ours.scheme),
+        ("--block auto", run.scheme != ours.scheme and ours.scheme == "block" and choices.block),
+        (f"--format {run.format}", run.format != ours.format),
+        ("--scale-dtype fp32", run.format == COMPRESSED_TENSORS and _has_e8m0_scales(choices)),
+    )
+    cost = ", with the experts in bf16" * (run.kept_experts and not ours.kept_experts)
+    return f"For it{cost}, convert with {' '.join(word for word, needed in words if needed)}"
+
+
+def _has_e8m0_scales(choices: Choices) -> bool:
+    """The compressed-tensors library has no arithmetic for those, but in MXFP8."""
+    return choices.recipe.arithmetic.scale_dtype is ScaleDtype.E8M0 and choices.block != MX

@@ -125,8 +125,15 @@ def test_side_files_are_copied_and_other_weights_are_not(src, dst):
     left += ["original/consolidated.00.pth", "original/params.json", ".git/config", "runs/a/events"]
     left += ["hf_quant_config.json", "training_args.bin", "rng_state_3.pth", "trainer_log.jsonl"]
     left += ["checkpoint-500/tokenizer.json", "onnx/config.json", "model-old.safetensors"]
+    left += [
+        "data/sft.jsonl",
+        "lora/adapter_model.safetensors",
+        "q4/a.gguf",
+        "last.ckpt",
+        "rng.pth",
+    ]
     copied += ["spk_dict.pt", "speech_tokenizer/model.safetensors", "speech_tokenizer/config.json"]
-    copied += ["vision-lora/adapter_config.json", "voices.jsonl", "a/b/c/d/e.txt"]
+    copied += ["vision-lora/adapter_config.json", "data/vocab.txt", "a/b/c/d/e.txt"]
     for name in copied + left:
         (src / name).parent.mkdir(parents=True, exist_ok=True)
         (src / name).write_bytes(name.encode() + b"\r\n\xff")
@@ -139,8 +146,10 @@ def test_side_files_are_copied_and_other_weights_are_not(src, dst):
 
 def test_a_folder_with_weights_of_the_models_size_is_another_copy(src, dst):
     save(src / "merged", decoder(seed=1))
+    (src / "merged" / "optimizer.pt").write_bytes(bytes(3_000_000))
+    save(src / "codec", decoder(layers=1))
     assert any("Not copied" in note and "merged/" in note for note in convert(src, dst).notes)
-    assert not (dst / "merged").exists()
+    assert ((dst / "merged").exists(), (dst / "codec").exists()) == (False, True)
 
 
 def test_a_lost_side_file_with_weights_is_found(src, dst):

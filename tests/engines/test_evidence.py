@@ -6,7 +6,7 @@ import pytest
 
 from fp8convert import Fp8ConvertError, convert, plan, verify
 from fp8convert.engines.evidence import stored
-from tests.checkpoints import CONFIG, contents, decoder, edited, gaussian, quantization_of, save
+from tests.checkpoints import CONFIG, UP, contents, decoder, edited, gaussian, quantization_of, save
 from tests.sweep import report, tiny
 from tests.sweep.outputs import MOST_USED
 
@@ -63,9 +63,11 @@ def test_llama_in_sglang_is_a_no_with_a_way_out_that_is_a_yes(src, tmp_path, dst
 @pytest.mark.parametrize("family", [*MOST_USED, "falcon_h1", "param2moe", "bloom", "granitemoe"])
 def test_the_flags_in_each_warning_give_an_output_that_the_engine_loads(family, models):
     source = tiny.saved(family, models)
-    for warning in plan(source).warnings:
+    asked = {}, {"block": "64x64"}, {"scale_dtype": "e8m0"}, {"scheme": "channel"}
+    for given, warning in ((one, text) for one in asked for text in plan(source, **one).warnings):
         if words := warning.partition("convert with ")[2].removesuffix(".").split():
-            options = {flag[2:]: value for flag, value in zip(words[::2], words[1::2], strict=True)}
+            names = (flag[2:].replace("-", "_") for flag in words[::2])
+            options = given | dict(zip(names, words[1::2], strict=True))
             assert plan(source, **options).engines[0].verdict in ("yes", "partly"), warning
     for engine in "vllm", "sglang", "transformers":
         if report.outcome(stored()["families"][family], engine).startswith("right"):
@@ -97,6 +99,23 @@ def test_fused_experts_that_transformers_misreads_are_warned_of(models):
 )
 def test_a_module_that_no_run_had_is_no_yes(tmp_path, more, options):
     assert not any(row.loads for row in plan(save(tmp_path, decoder() | more), **options).engines)
+
+
+def test_another_class_than_the_runs_is_no_yes(tmp_path):
+    config = {"model_type": "qwen2", "architectures": ["LlamaForCausalLM"]}
+    row = rows(plan(save(tmp_path, decoder(), config=config)))["sglang"]
+    assert (row.verdict, "LlamaForCausalLM" in row.reason) == ("untested", True)
+
+
+def test_a_broken_checkpoint_is_no_yes(src, tmp_path, dst):
+    convert(src, dst)
+    broken = edited(dst, tmp_path / "broken", lambda tensors, _: tensors.pop(f"{UP}_scale_inv"))
+    assert not any(row.loads for row in verify(broken).engines)
+
+
+def test_experts_off_the_grid_are_no_yes_though_engines_refine_their_scales(models):
+    found = rows(plan(tiny.saved("qwen3_moe", models), block="256x256"))
+    assert (found["vllm"].verdict, found["sglang"].verdict) == ("no", "no")
 
 
 def test_a_skip_list_that_lacks_what_the_runs_had_is_no_yes(models, tmp_path, dst):

@@ -6,7 +6,7 @@ from fp8convert.model.names import kind_of
 from tests.serving.inside.values import UNLOADED
 
 MOST_LOGIT_ERROR = 0.35
-_NEEDS_BLACKWELL = re.compile("platform does not support w8a8 mxfp8|requires SM100")
+_NEEDS_A_GPU = re.compile("platform does not support w8a8 mxfp8|requires SM100|absent without a")
 
 
 def why_unusable(source):
@@ -19,8 +19,8 @@ def why_unusable(source):
 
 
 def can_be_judged(name, found, source):
-    """Not if it needs a newer GPU than we pose as, or if FP8 activations drown a tiny model."""
-    if _NEEDS_BLACKWELL.search(found.get("error") or found.get("after", "")):
+    """Not if it needs a GPU's library or Blackwell, or if FP8 activations drown a tiny model."""
+    if _NEEDS_A_GPU.search(found.get("error") or found.get("after", "")):
         return False
     noisy = name.startswith("compressed-tensors") and found.get("logit_error", 0) > MOST_LOGIT_ERROR
     return not noisy or bool(fault_of(found | {"logit_error": 0}, source))

@@ -23,6 +23,7 @@ def results_of(ask, engine, family, folder, store):
     whole = [output.variant for output in outputs if "keep" not in output.options]
     entry = {
         "default": outputs[0].name if outputs else None,
+        "class": outputs[0].variant.model_class if outputs else None,
         "quantized": {kind for variant in whole for kind in variant.quantized},
         "kept": {kind for variant in whole for kind in variant.kept},
     }

@@ -109,8 +109,6 @@ def _attend_latent(out, query, cache, scale, block_table, seq_lens):
 
 interpreter.install()
 absent.stand_in_for("torchvision", "torchaudio", "cv2", "cutlass", "quack", "cuda")
-for _name in "gelu_new", "gelu_quick", "gelu_fast":  # layers look these up; no test runs them
-    _LIBRARY.define(f"{_name}(Tensor! out, Tensor x) -> ()")
 torch.ops._moe_C.moe_align_block_size = _align
 torch.ops._moe_C.moe_sum = lambda parts, out, *_: out.copy_(parts.float().sum(1))
 
