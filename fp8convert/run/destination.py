@@ -33,9 +33,12 @@ from fp8convert.sizes import format_size
 
 @contextmanager
 def claim(
-    path: Path, plan: Plan, files: JoinedFiles, *, overwrite: bool, shared: bool
+    path: Path, plan: Plan, files: JoinedFiles, *, overwrite: bool, shared: bool, idle: bool
 ) -> Iterator["Destination"]:
-    """Hold the folder for this run, alone or `shared` with other ranks."""
+    """Hold the folder for this run, alone or `shared` with other ranks.
+
+    An `idle` rank has no file to write. The commit does not wait for it, so it begins nothing.
+    """
     with explained(f"write to {path}"), ExitStack() as stack:
         for source in files.members:
             if source.path:
@@ -50,7 +53,8 @@ def claim(
         try:
             with my_turn(path, needed=shared):
                 destination = Destination(path, plan, files, overwrite, shared)
-                destination.begin()
+                if not idle:
+                    destination.begin()
             yield destination
         except BaseException as error:
             if destination and not shared:

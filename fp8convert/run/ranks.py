@@ -40,11 +40,12 @@ class Rank:
         with suppress(FileNotFoundError):  # the others have committed
             self._mark(folder, self.index).touch()
 
-    def absentees(self, folder: Path) -> list[int]:
-        """The ranks that have not started, even after a wait."""
+    def absentees(self, folder: Path, shares: Sequence[Sequence[OutputFile]]) -> list[int]:
+        """The ranks that have a share and have not started, even after a wait."""
+        needed = [index for index, share in enumerate(shares) if share]
         deadline = time.monotonic() + PATIENCE
         while True:
-            absent = [i for i in range(self.count) if not self._mark(folder, i).exists()]
+            absent = [i for i in needed if not self._mark(folder, i).exists()]
             if not folder.exists():
                 return []
             if not absent or time.monotonic() > deadline:

@@ -64,10 +64,11 @@ class Outcome:
 
 
 def carry_out(plan: Plan, files: JoinedFiles, how: Execution, report: Progress) -> Outcome:
-    rank = how.rank
+    rank, shares = how.rank, how.rank.shares(plan.files)
+    options = {"shared": rank.count > 1, "idle": not shares[rank.index]}
     with (
         _open_workers(plan, files, how) as workers,
-        claim(how.folder, plan, files, overwrite=how.overwrite, shared=rank.count > 1) as folder,
+        claim(how.folder, plan, files, overwrite=how.overwrite, **options) as folder,
     ):
         report.add(plan.notes)
         if folder.outdated:
@@ -78,6 +79,8 @@ def carry_out(plan: Plan, files: JoinedFiles, how: Execution, report: Progress) 
         if workers.name == "reference" and how.device.kind != "reference":
             report.warn(NO_CPU_KERNEL)
         report.say(f"device: {workers.name} ({workers.detail}). {workers.reason}")
+        if options["idle"]:
+            return Outcome(workers, not folder.comparing, False, False, 0, [])
 
         def write(outputs: Sequence[OutputFile]) -> list[str]:
             files.prepare(sources_of(outputs), progress=report.on_terminal)
@@ -86,14 +89,18 @@ def carry_out(plan: Plan, files: JoinedFiles, how: Execution, report: Progress) 
                 return workers.write(outputs, folder.target, advance)
 
         # Comparing leaves no trace in the folder, so only a rank that sees all can vouch for it.
-        sees_all, shares = folder.comparing and rank.index == 0, rank.shares(plan.files)
+        sees_all = folder.comparing and rank.index == 0
         mine = plan.files if sees_all else shares[rank.index]
         pending = folder.join(rank, mine)
         resumed = _note_resumed(mine, pending, report)
         dead = write(pending)
         complete = folder.commit()
 
-        if not complete and rank.inferred and (absent := rank.absentees(folder.target.folder)):
+        if (
+            not complete
+            and rank.inferred
+            and (absent := rank.absentees(folder.target.folder, shares))
+        ):
             report.warn(
                 f"Rank {some(list(map(str, absent)))} never started, so this one takes over."
             )

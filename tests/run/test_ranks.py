@@ -92,6 +92,12 @@ def test_ranks_that_race_never_corrupt_the_folder(src, dst, clean, places, repla
     assert contents(dst) == clean
 
 
+def test_a_rank_with_no_share_that_starts_after_the_commit_leaves_nothing(src, dst, clean):
+    convert(src, dst)
+    assert not convert(src, dst, rank=39, world_size=40, overwrite=True).complete
+    assert contents(dst) == clean
+
+
 def test_shares_are_balanced_by_bytes():
     shapes = {f"model.layers.{i}.mlp.up_proj.weight": (128 * (1 + i % 7), 128) for i in range(60)}
     files = plan_for(shapes, max_shard_size=1000).plan.files
@@ -131,8 +137,9 @@ def test_a_process_that_only_inherited_a_rank_still_converts_everything(
     monkeypatch.setattr(ranks, "PATIENCE", 0)
     for name, value in TORCHRUN.items():
         monkeypatch.setenv(name, value)
-    assert not convert(src, dst).warnings  # a Python caller is a rank only if it asks
+    alone = convert(src, dst, engine="vllm")  # a Python caller is a rank only if it asks
+    assert not alone.warnings
     shutil.rmtree(dst)
     result = convert(src, dst, rank="auto")
-    assert "Rank 0, 2 never started" in result.warnings[0]
+    assert "Rank 0, 2 never started" in result.warnings[-1]
     assert (result.complete, contents(dst)) == (True, clean)
