@@ -1,5 +1,6 @@
 """The form of a user's rules, which is that of a family's in families.json."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,13 @@ _EXPERTS: _Forms = {
 def check_rules(rules: Document, label: str) -> Document:
     _check(rules, _TOP, label)
     _check(rules.get("experts", {}), _EXPERTS, label)
+    for entry in (one for one in rules.get("also_skip", ()) if one.startswith("re:")):
+        try:
+            re.compile(entry[3:])
+        except re.error as error:
+            raise Fp8ConvertError(
+                f"In {label}, '{entry}' is no regular expression ({error}). Correct it."
+            ) from error
     return rules
 
 

@@ -174,3 +174,8 @@ def test_a_rules_file_as_windows_saves_it_is_read(src, tmp_path, encoding):
         json.dumps({"keep": ["mlp"]}, indent=1), encoding, newline="\r\n"
     )
     assert plan(src, rules=tmp_path / "rules.json").tensors_quantized == 8
+
+
+def test_a_skip_entry_that_is_no_regular_expression_is_named():
+    with pytest.raises(Fp8ConvertError, match="no regular expression"):
+        plan_for(decoder_shapes(), rules={"also_skip": ["re:("]})
