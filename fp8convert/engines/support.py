@@ -55,6 +55,7 @@ class Judge:
     def __init__(self, inventory: Inventory, declared: Declared) -> None:
         self._inventory, self._declared = inventory, declared
         self._found: dict[str, list[Obstacle]] = {}
+        self._seen: dict[str, Seen] = {}
 
     @cached_property
     def variant(self) -> Variant:
@@ -163,6 +164,11 @@ class Judge:
 
     def seen(self, engine: Engine) -> Seen:
         """The runs of the family, and what they cannot know: this model's shapes and skip list."""
+        if engine.name not in self._seen:
+            self._seen[engine.name] = self._judged(engine)
+        return self._seen[engine.name]
+
+    def _judged(self, engine: Engine) -> Seen:
         runs = self.runs(engine)
         seen, obstacles = runs.of(self.variant), self.obstacles(engine)
         if obstacles:

@@ -65,10 +65,10 @@ class Outcome:
 
 def carry_out(plan: Plan, files: JoinedFiles, how: Execution, report: Progress) -> Outcome:
     rank, shares = how.rank, how.rank.shares(plan.files)
-    options = {"shared": rank.count > 1, "idle": not shares[rank.index]}
+    shared, idle = rank.count > 1, not shares[rank.index]
     with (
         _open_workers(plan, files, how) as workers,
-        claim(how.folder, plan, files, overwrite=how.overwrite, **options) as folder,
+        claim(how.folder, plan, files, overwrite=how.overwrite, shared=shared, idle=idle) as folder,
     ):
         report.add(plan.notes)
         if folder.outdated:
@@ -79,7 +79,7 @@ def carry_out(plan: Plan, files: JoinedFiles, how: Execution, report: Progress) 
         if workers.name == "reference" and how.device.kind != "reference":
             report.warn(NO_CPU_KERNEL)
         report.say(f"device: {workers.name} ({workers.detail}). {workers.reason}")
-        if options["idle"]:
+        if idle:
             return Outcome(workers, not folder.comparing, False, False, 0, [])
 
         def write(outputs: Sequence[OutputFile]) -> list[str]:

@@ -3,9 +3,7 @@
 test_cluster.py runs this in a network namespace that has only the loopback address.
 """
 
-import fcntl
 import socket
-import struct
 import sys
 import threading
 import time
@@ -14,8 +12,7 @@ from pathlib import Path
 from ray.cluster_utils import Cluster
 
 import fp8convert
-
-SET_FLAGS, UP = 0x8914, 0x1
+from tests.serving.loopback import bring_up
 
 
 def kill_when_busy(cluster, node, dst, killed):
@@ -28,8 +25,7 @@ def kill_when_busy(cluster, node, dst, killed):
 
 def main(src, dst):
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
-    with socket.socket() as control:
-        fcntl.ioctl(control, SET_FLAGS, struct.pack("16sH22x", b"lo", UP))
+    bring_up()
     node = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
     cluster = Cluster(

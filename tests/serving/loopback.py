@@ -8,7 +8,12 @@ import sys
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
-if __name__ == "__main__":
+
+def bring_up():
     with socket.socket() as control:
         fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+
+
+if __name__ == "__main__":
+    bring_up()
     os.execv(sys.argv[1], sys.argv[1:])
