@@ -96,7 +96,8 @@ def write_model(folder: Path, shards: Sequence[Sequence[Tensor]], sparse: bool =
             while not sparse and file.tell() < size:
                 file.write(data[: size - file.tell()])
             file.truncate(size)
-    (folder / INDEX).write_bytes(render_index(named, total))
+    names = {shard: [tensor.name for tensor in tensors] for shard, tensors in named.items()}
+    (folder / INDEX).write_bytes(render_index(names, total))
     (folder / CONFIG).write_bytes(render_document({"model_type": "llama"}))
     os.sync()
     return folder

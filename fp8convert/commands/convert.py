@@ -236,7 +236,7 @@ def dequantize(
         revision=files.origin.revision,
         destination=os.fspath(dst),
         written=outcome.written,
-        tensors_dequantized=sum(map(stored.folds.count, stored.schemes)),
+        tensors_dequantized=len(stored.schemes),
         source_bytes=sum(files.sizes[name] for name in plan.source_files),
         output_bytes=plan.output_bytes,
         seconds=report.seconds,

@@ -14,11 +14,11 @@ from fp8convert.compare.checks import check_structure
 from fp8convert.compare.configs import Change, Effect
 from fp8convert.compare.explanations import Input, explanation_of
 from fp8convert.compare.pairs import Difference, Pair, pair_up, sampled
-from fp8convert.compare.passes import compare_pairs
+from fp8convert.compare.passes import compare_pairs, size_of
 from fp8convert.compare.recipe_search import search
 from fp8convert.compare.report_files import check_writable, write_reports
 from fp8convert.compare.results import DiffResult, Explanation, fails_at, summary_of, verdict_of
-from fp8convert.compare.rounded import RoundingFiles, as_converted, was_rounded
+from fp8convert.compare.rounded import RoundingFiles, as_converted
 from fp8convert.compare.side_files import changes_beside_weights
 from fp8convert.compare.strips import Comparison
 from fp8convert.compare.structure import config_differences, config_errors, faults_of, scale_errors
@@ -93,8 +93,7 @@ def diff(
     as_trained = tuple(word for flag, one in flags if one for word in (flag, os.fspath(one)))
     listings[trained] = with_adapter(listings[trained], lora, download, own_rules)
     only, joined = as_patterns(only), list(map(files.add, listings.values()))
-    fold = not (only or sample or any(map(was_rounded, joined)))
-    models = read_checkpoints(joined, own_rules, fold)
+    models = read_checkpoints(joined, own_rules)
     first, second, *bases = (
         Input(key, os.fspath(place), model, as_trained if key == trained else ())
         for (key, place), model in zip(places.items(), models, strict=True)
@@ -240,15 +239,14 @@ class _Run:
         self, comparison: Comparison, pairs: Sequence[Pair], letters: Sequence[str]
     ) -> tuple[list[TensorDiff], int]:
         """Return each pair's diff and the bytes compared. `letters` name the sides in messages."""
-        compared = compare_pairs(comparison, pairs, self.files, self.limits, self.report)
-        pairs, tallies = compared.pairs, compared.tallies
+        tallies = compare_pairs(comparison, pairs, self.files, self.limits, self.report)
         for side, letter in zip("ab", letters, strict=True):
             found = list(anomalies_in(pairs, tallies, side))
             if side == "b" or not comparison.from_source:  # requantizing mends a source's
                 found += scale_faults(pairs, tallies, side)
             for anomaly in found:
                 self.anomalies[anomaly._replace(text=f"In {letter}, {anomaly.text}")] = None
-        return [*map(Tally.summary, tallies, pairs), *compared.others], compared.size
+        return list(map(Tally.summary, tallies, pairs)), sum(map(size_of, pairs))
 
     def explain(self, base: Input, fp8: Input) -> tuple[list[TensorDiff], int, Explanation]:
         pairs, differences = pair_up(base.model, fp8.model, self.only, base.model)

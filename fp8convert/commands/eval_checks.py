@@ -60,12 +60,8 @@ def check_weights(
             f"the cost of weights that a text does not exercise: {some(in_order(idle))}"
         )
     pairs = [pair for pair in pairs if _is_doubted(pair.b.tensor.name, ran)]
-    compared = compare_pairs(comparison, pairs, files, parse_limits(None, None), report)
-    far = [
-        (pair, tally)
-        for pair, tally in zip(compared.pairs, compared.tallies, strict=True)
-        if _is_far(tally)
-    ]
+    tallies = compare_pairs(comparison, pairs, files, parse_limits(None, None), report)
+    far = [(pair, tally) for pair, tally in zip(pairs, tallies, strict=True) if _is_far(tally)]
     weights = [(pair, tally) for pair, tally in far if _is_weight(pair, model)]
     if weights and len(weights) < len(far):
         # Smoothing and rotation change the norms too, and leave the model's function as it was.

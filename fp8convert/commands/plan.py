@@ -2,9 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from operator import attrgetter, mul
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fp8convert.arguments import PathLike
@@ -17,7 +16,6 @@ from fp8convert.lora.survival import MergedAdapter
 from fp8convert.model.names import template_of
 from fp8convert.planning.planner import Conversion
 from fp8convert.storage.account import Part
-from fp8convert.storage.folds import Folds, renumbered
 from fp8convert.storage.sources import JoinedFiles
 
 if TYPE_CHECKING:
@@ -95,11 +93,11 @@ def plan_result(
         family=conversion.source.rules.architecture.model_type,
         family_known=conversion.source.rules.known,
         shards=sum(file.is_shard for file in conversion.plan.files),
-        groups=_groups(tensors, conversion.source.folds),
+        groups=_groups(tensors),
         engines=tuple(conversion.verdicts(sizes)),
         notes=tuple(note.text for note in notes if not note.warning),
         warnings=tuple(note.text for note in notes if note.warning),
-        tensors=_of_every_expert(tensors, conversion),
+        tensors=tensors,
         lora=adapter_of(conversion.source.files),
         account=conversion.source.listing.account,
     )
@@ -127,37 +125,21 @@ def _tensors(conversion: Conversion) -> Iterator[PlannedTensor]:
         yield PlannedTensor(*tensor[:3], "restore", why, False, 0, tensor.size)
 
 
-def _of_every_expert(
-    tensors: Sequence[PlannedTensor], conversion: Conversion
-) -> tuple[PlannedTensor, ...]:
-    decided = [decision.tensor for decision in conversion.decisions]
-    index, expert = conversion.source.folds.spread(decided)
-    rest = list(map(attrgetter(*[field.name for field in fields(PlannedTensor)][1:]), tensors))
-    every = [
-        PlannedTensor(renumbered(tensors[at].name, number), *rest[at])
-        if number > 0
-        else tensors[at]
-        for at, number in zip(index.data, expert.data, strict=True)
-    ]
-    return *every, *tensors[len(decided) :]
-
-
-def _groups(tensors: Iterable[PlannedTensor], folds: Folds) -> tuple[PlannedGroup, ...]:
+def _groups(tensors: Iterable[PlannedTensor]) -> tuple[PlannedGroup, ...]:
     kinds = defaultdict[tuple[str, str, str, bool], list[PlannedTensor]](list)
     for tensor in tensors:
         kinds[template_of(tensor.name), tensor.action, tensor.reason, tensor.guess].append(tensor)
     groups = [
         PlannedGroup(
-            name=name if sum(counts) > 1 else members[0].name,
-            count=sum(counts),
+            name=name if len(members) > 1 else members[0].name,
+            count=len(members),
             action=action,
             reason=reason,
             guess=guess,
-            source_bytes=sum(map(mul, counts, (member.source_bytes for member in members))),
-            output_bytes=sum(map(mul, counts, (member.output_bytes for member in members))),
+            source_bytes=sum(member.source_bytes for member in members),
+            output_bytes=sum(member.output_bytes for member in members),
         )
         for (name, action, reason, guess), members in kinds.items()
-        for counts in [[folds.count(member.name) for member in members]]
     ]
     groups.sort(key=lambda group: (group.action not in ("quantize", "requantize"), group.name))
     return tuple(groups)

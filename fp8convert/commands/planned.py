@@ -92,7 +92,7 @@ def _planned_model(conversion: Conversion, listing: Listing) -> Checkpoint:
     later_experts = (parameter for parameter in made if is_later_expert(parameter.tensor.name))
     parameters = [*map(output.parameter, output.tensors.values()), *later_experts]
     model = output.with_parameters(parameters, listing.config)
-    return replace(model, listing=listing, folds=conversion.source.folds, renamed={})
+    return replace(model, listing=listing, renamed={})
 
 
 def _copied_scales(model: Checkpoint, conversion: Conversion) -> Iterator[Tensor]:

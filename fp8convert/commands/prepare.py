@@ -48,18 +48,17 @@ def prepare(
     download: bool = False,
     calibrate: bool = False,
     dequantize: bool = False,
-    fold: bool = True,
     device: Device = _CPU,
     report: Progress | None = None,
 ) -> tuple[Conversion, JoinedFiles]:
-    """`device` and `report` are for the calibration. Without `fold`, each expert is planned."""
+    """`device` and `report` are for the calibration."""
     choices, files, notes = parse_choices(options), JoinedFiles(), list[Note]()
     text = _calibration_text(options)
     notes += text.notes if text else ()
     globs = tuple(sorted(set(as_patterns(options.get("leave_out", ())))))
     listing = read_source(src, download, options.get("config_from"), globs, choices.restore_mtp)
     if (lora := options.get("lora")) is None:
-        source = base = read_checkpoint(_settled(listing, globs), choices.rules, fold)
+        source = base = read_checkpoint(_settled(listing, globs), choices.rules)
     else:
         base, adapter = read_checkpoint(listing, choices.rules), Adapter(lora, download, globs)
         source = read_checkpoint(_settled(merged_listing(base, adapter), globs), choices.rules)
@@ -67,8 +66,7 @@ def prepare(
     files.add(source.listing)
     choices = replace(choices, dequantize=dequantize)
     path = options.get("like")
-    fold &= not (options.get("like_base") or options.get("restore_mtp"))
-    reference = read_checkpoint(files.add(locate(path)), choices.rules, fold) if path else None
+    reference = read_checkpoint(files.add(locate(path)), choices.rules) if path else None
     followed = reference or (base if options.get("requantize") and base.quantized else None)
     if _needs_static_scheme(options, choices, followed):
         options = options | {"scheme": "tensor"}
@@ -110,7 +108,7 @@ def prepare(
         report = report or Progress(False)
         scales = calibration.calibrate(
             files,
-            source.unfolded(),
+            source,
             text or built_in(FOR_CALIBRATION),
             kv_cache=of_cache,
             inputs=groups_to_calibrate(conversion.decisions, conversion.choices),
@@ -154,9 +152,7 @@ def _needs_static_scheme(options: Options, choices: Choices, followed: Checkpoin
 def shared_fields(conversion: Conversion, files: JoinedFiles) -> dict[str, Any]:
     """Return the fields that the results of `convert` and `plan` share."""
     choices = conversion.choices
-    counts = Counter[bool]()
-    for decision in conversion.decisions:
-        counts[decision.quantize] += conversion.source.folds.count(decision.tensor.name)
+    counts = Counter(decision.quantize for decision in conversion.decisions)
     return {
         "revision": files.origin.revision,
         "recipe": choices.recipe_name,

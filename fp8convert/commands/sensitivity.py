@@ -66,7 +66,6 @@ def sensitivity(
         options,
         download=download,
         calibrate=True,
-        fold=False,
         device=parse_device(place),
         report=report,
     )

@@ -12,7 +12,7 @@ from fp8convert.compare.checks import Finding, finding
 from fp8convert.compare.engine_checks import LoadResult
 from fp8convert.compare.pairs import Pair, pair_up, weights_of
 from fp8convert.compare.passes import compare_pairs
-from fp8convert.compare.rounded import RoundingFiles, as_converted, was_rounded
+from fp8convert.compare.rounded import RoundingFiles, as_converted
 from fp8convert.compare.side_files import changes_beside_weights
 from fp8convert.compare.static_scales import check_static_scales
 from fp8convert.compare.strips import Comparison
@@ -95,8 +95,7 @@ def verify(
     loaded, count = None, 0
     try:
         stored = files.add(finished(checked))
-        fold = not (source and was_rounded(stored))
-        *bases, model = read_checkpoints([*sources, stored], own_rules, fold)
+        *bases, model = read_checkpoints([*sources, stored], own_rules)
         found += checks.check_manifest(checked)
     except BrokenCheckpoint as error:
         found.append(finding("files", str(error)))
@@ -127,9 +126,9 @@ def verify(
             weights = weights_of(model, base).items()
             pairs += [Pair(None, weight) for name, weight in weights if name not in paired]
             comparison = Comparison(base, model, from_source=True, scan=True)
-            compared = compare_pairs(comparison, pairs, files, limits, report)
-            found += checks.check_values(compared.pairs, compared.tallies)
-            count = compared.count
+            tallies = compare_pairs(comparison, pairs, files, limits, report)
+            found += checks.check_values(pairs, tallies)
+            count = len(pairs)
             found += check_static_scales(model, files)
         else:
             found += check_static_scales(model)

@@ -178,7 +178,7 @@ def check_headers(model: Checkpoint, decoder: Decoder) -> Iterator[Finding]:
     yield from _check_flat_scales(model)
     for text, name in contradicted_skips(model):
         yield finding("skip_list", text, name)
-    for name, text in missing_parts(model.tensors.values(), model.rules, model.folds.counts):
+    for name, text in missing_parts(model.tensors.values(), model.rules):
         yield finding("incomplete", text, name)
     for kind, name, text, certainty in config_mismatches(decoder):
         yield finding(kind, text, name, error=certainty is not Certainty.DOUBT)

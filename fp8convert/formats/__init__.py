@@ -64,7 +64,7 @@ def foreign_layout(tensors: Collection[Tensor], quantization: Document | None) -
 
 def find_quantization(listing: Listing) -> Document | None:
     """Return the `quantization_config`, or what ModelOpt and Mistral keep in another file."""
-    found, files, kinds = quantization_config(listing.config), listing.files, listing.table.kinds
+    found, files = quantization_config(listing.config), listing.files
     if found:
         flat = flattened(found)
         is_modelopt = format_of(flat) is FORMATS[MODELOPT] and "quant_algo" in flat
@@ -73,7 +73,7 @@ def find_quantization(listing: Listing) -> Document | None:
         return None
     if SECOND_FILE in files.sizes:
         return flattened(files.document(SECOND_FILE))
-    if PARAMS in files.sizes and any(k.part.endswith(".qscale_weight") for k in kinds):
+    if PARAMS in files.sizes and any(t.name.endswith(".qscale_weight") for t in listing.tensors):
         own = files.document(PARAMS).get("quantization")
         return own | {"quant_method": MISTRAL} if isinstance(own, dict) else None
     return None
@@ -82,7 +82,7 @@ def find_quantization(listing: Listing) -> Document | None:
 def has_codes(listing: Listing) -> bool:
     packed = ("U8", "I8")
     return any(
-        k.dtype in ELEMENTS or (k.dtype in packed and len(k.shape) > 1) for k in listing.table.kinds
+        t.dtype in ELEMENTS or (t.dtype in packed and len(t.shape) > 1) for t in listing.tensors
     )
 
 

@@ -2,10 +2,10 @@
 
 import random
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, combinations, islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -26,10 +26,9 @@ from fp8convert.model.names import experts_module, is_later_expert, is_table, mo
 from fp8convert.model.rules import Rules, check_rules, clean_names, unwrapped
 from fp8convert.model.weights import Fused, Parameter, as_fused
 from fp8convert.quant.dtypes import Floats
-from fp8convert.quant.schemes import BLOCK_FP8, TENSOR, Scheme
+from fp8convert.quant.schemes import BLOCK_FP8, Scheme
 from fp8convert.storage.documents import Document
 from fp8convert.storage.files import Files
-from fp8convert.storage.folds import NO_FOLDS, Folds, layer_in
 from fp8convert.storage.listing import Listing
 from fp8convert.storage.matrix import Matrix, read_matrix
 from fp8convert.storage.tensors import Tensor
@@ -70,7 +69,6 @@ class Checkpoint:
     renamed: Mapping[str, str] = field(default_factory=dict)  # by the stored name
     misshapen: Mapping[str, str] = field(default_factory=dict)  # fused experts, and what is wrong
     base: "Checkpoint | None" = None  # the model before an adapter was merged, as bf16, into it
-    folds: Folds = NO_FOLDS  # in these layers, the fields above have only the first expert
 
     @property
     def unmerged(self) -> "Checkpoint":
@@ -182,7 +180,6 @@ class Checkpoint:
         return replace(
             self,
             config=config,
-            folds=NO_FOLDS,
             quantization=quantization_config(config),
             tensors={name: one.tensor for name, one in named},
             scales={name: one.scales for name, one in named if one.scales},
@@ -191,11 +188,6 @@ class Checkpoint:
             global_scales={name: one.global_scale for name, one in named if one.global_scale},
             stored={name: one.stored for name, one in named if one.stored},
         )
-
-    def unfolded(self, layers: Collection[str] | None = None) -> "Checkpoint":
-        """Return it with every expert of these layers, or of all."""
-        folds = NO_FOLDS if layers is None else self.folds.without(layers)
-        return self if folds.counts == self.folds.counts else _join(self.listing, self.rules, folds)
 
     def model_tensors(self) -> list[Tensor]:
         """Return the tensors that the bf16 model has too."""
@@ -252,44 +244,13 @@ class MergedListing(Listing):
     base: Checkpoint
 
 
-def read_checkpoint(
-    listing: Listing, own_rules: Document | None = None, fold: bool = False
-) -> Checkpoint:
-    """Join weights to their scales. `own_rules` defaults to the rules in the manifest, if any.
-
-    A caller that sets `fold` must allow for the model's `folds`.
-    """
+def read_checkpoint(listing: Listing, own_rules: Document | None = None) -> Checkpoint:
+    """Join weights to their scales. `own_rules` defaults to the rules in the manifest, if any."""
     own_rules = own_rules or _recorded_rules(listing)
     if own_rules and own_rules == listing.recorded_rules:
         own_rules = _after_conversion(own_rules)
-    rules = Rules(listing.config, own_rules)
-    if not fold or own_rules or isinstance(listing, MergedListing):
-        return _join(listing, rules, NO_FOLDS)
-    model = _join(listing, rules, Folds.find(listing.table, rules.architecture.experts))
-    return model.unfolded(None if model.renamed else set(map(layer_in, _unusual(model))))
-
-
-def _unusual(model: Checkpoint) -> Iterator[str]:
-    """Yield the folded tensors about which something must be said or done for each expert."""
-    config, stray = model.quant_config, model.stray_scales()
-    for name in (name for name in model.tensors if model.folds.count(name) > 1):
-        if name in model.faults or name in stray or is_of_activations(name) or is_table(name):
-            yield name
-        elif scheme := model.schemes.get(name):
-            flat = len(model.scales[name].shape) < 2 and scheme.block != TENSOR
-            names = model.folds.names(name) if config and config.groups[1:] else [name]
-            groups = {
-                id(g): g for one in names if config and (g := config.group_of(module_of(one)))
-            }
-            static = any(group.activations == STATIC for group in groups.values())
-            special = scheme.has_global_scale or scheme.shared or scheme.slabs > 1
-            if flat or static or special or len(groups) > 1:
-                yield name
-
-
-def _join(listing: Listing, rules: Rules, folds: Folds) -> Checkpoint:
-    name = listing.origin.name
-    stored, renamed = clean_names(folds.tensors() if folds else listing.tensors, rules, name)
+    rules, name = Rules(listing.config, own_rules), listing.origin.name
+    stored, renamed = clean_names(listing.tensors, rules, name)
     tensors = {tensor.name: tensor for tensor in stored}
     quantization = find_quantization(listing)
     quant_config = read_quant_config(quantization, listing.config.get(EXPERT_DTYPE))
@@ -321,36 +282,17 @@ def _join(listing: Listing, rules: Rules, folds: Folds) -> Checkpoint:
         renamed,
         misshapen,
         listing.base if isinstance(listing, MergedListing) else None,
-        folds,
     )
 
 
-def read_checkpoints(
-    listings: Sequence[Listing], own_rules: Document | None, fold: bool = False
-) -> list[Checkpoint]:
+def read_checkpoints(listings: Sequence[Listing], own_rules: Document | None) -> list[Checkpoint]:
     """Read checkpoints for comparison. One's recorded rules also apply to its bf16 source."""
     shared = own_rules or next(filter(None, map(_recorded_rules, listings)), None)
 
     def rules_for(listing: Listing) -> Document | None:
         return own_rules if has_codes(listing) else shared
 
-    models = [read_checkpoint(one, rules_for(one) if shared else None, fold) for one in listings]
-    differing = {layer for pair in combinations(models, 2) for layer in _differing_layers(*pair)}
-    return [model.unfolded(differing) for model in models]
-
-
-def _differing_layers(a: Checkpoint, b: Checkpoint) -> Iterator[str]:
-    """Yield the layers whose experts do not pair up, with no difference in their headers."""
-    yield from (layer for layer, _ in a.folds.counts.items() ^ b.folds.counts.items())
-    converted = bool(a.quantized) != bool(b.quantized)
-    for name in a.tensors.keys() | b.tensors.keys() if a.folds and b.folds else ():
-        ours, theirs = a.tensors.get(name), b.tensors.get(name)
-        x, y = a.schemes.get(name), b.schemes.get(name)
-        if ours and theirs and ours.shape == theirs.shape:
-            same = (ours.dtype, x and x.scale_dtype) == (theirs.dtype, y and y.scale_dtype)
-            if same or (converted and (x or y)):
-                continue
-        yield layer_in(name)
+    return [read_checkpoint(one, rules_for(one) if shared else None) for one in listings]
 
 
 def _recorded_rules(listing: Listing) -> Document | None:

@@ -39,10 +39,8 @@ _LAYER_KIND_KEYS = ("layer_types", "mlp_layer_types", "layers_block_type")
 Modules = dict[str, set[str]]
 
 
-def missing_parts(
-    tensors: Collection[Tensor], rules: Rules, folded: Collection[str]
-) -> Iterator[tuple[str, str]]:
-    """Yield the name of each missing layer or expert, with a message. `folded` layers lack none."""
+def missing_parts(tensors: Collection[Tensor], rules: Rules) -> Iterator[tuple[str, str]]:
+    """Yield the name of each missing layer or expert, with a message."""
     layers: set[int | None] = set()
     split: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     declared = rules.architecture
@@ -70,8 +68,6 @@ def missing_parts(
             lack = f"no tensor is in layer {some(absent)}"
             yield f"layers.{absent[0]}", f"The config has {declared.layers} layers, but {lack}."
     for module, parts in split.items():
-        if f"{module}." in folded:
-            continue
         present = sorted(set().union(*parts.values()))
         count = declared.experts or len(present)
         # Experts may differ in their other tensors, but not in the weights that most of them have.

@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from fp8convert.model.decoder import HEAD, Decoder, misshapen, uneven_lists, without_prefix
-from fp8convert.model.names import layer_of, template_of
+from fp8convert.model.names import is_later_expert, layer_of, template_of
 from fp8convert.model.prefixes import misplaced_modules
 from fp8convert.model.rules import NESTED, Architecture, Rules, unwrapped
 from fp8convert.model.settings import TIED, evaluate, facts_of, is_size, keys_of
@@ -19,7 +19,7 @@ from fp8convert.storage.documents import Document
 from fp8convert.storage.files import Files
 from fp8convert.storage.listing import Listing
 from fp8convert.storage.side_files import is_weights
-from fp8convert.storage.tensors import Table, Tensor
+from fp8convert.storage.tensors import Tensor
 
 MTP_COUNTS = (
     "num_nextn_predict_layers",
@@ -49,8 +49,9 @@ def _accounted(listing: Listing, parts: Iterable[Part]) -> Listing:
 def _distinct_tensors(listing: Listing) -> list[Tensor]:
     """Return the tensors without offsets, with one expert for each layer."""
     return [
-        Tensor(unwrapped(f"{layer}0{part}" if layer else part), dtype, shape)
-        for layer, part, dtype, shape, _ in listing.table.kinds
+        Tensor(unwrapped(tensor.name), tensor.dtype, tensor.shape)
+        for tensor in listing.tensors
+        if not is_later_expert(tensor.name)
     ]
 
 
@@ -107,15 +108,8 @@ def _moved(name: str, moves: Mapping[str, str]) -> str:
     return name
 
 
-def _renamed(tensors: Sequence[Tensor], moves: Mapping[str, str]) -> Table:
-    table = Table.of(tensors)
-    kinds = [
-        kind._replace(layer=_moved(kind.layer, moves))
-        if kind.layer
-        else kind._replace(part=_moved(kind.part, moves))
-        for kind in table.kinds
-    ]
-    return replace(table, kinds=kinds)
+def _renamed(tensors: Sequence[Tensor], moves: Mapping[str, str]) -> list[Tensor]:
+    return [tensor._replace(name=_moved(tensor.name, moves)) for tensor in tensors]
 
 
 def has_mtp(listing: Listing) -> bool:
@@ -244,8 +238,9 @@ def _size_by_tensors(decoder: Decoder, key: str) -> int | None:
 def _untied_head(listing: Listing) -> Iterator[Part]:
     """Stop at a saved head that is not the embedding, if the config ties the two."""
     ends = _HEAD, _EMBEDDING
-    rows = listing.table.column(lambda kind: without_prefix(unwrapped(kind.part)) in ends)
-    if len(pair := list(listing.table[rows > 0])) != 2:
+    named = (tensor for tensor in listing.tensors if not is_later_expert(tensor.name))
+    pair = [tensor for tensor in named if without_prefix(unwrapped(tensor.name)) in ends]
+    if len(pair) != 2:
         return
     head, embedding = sorted(pair, key=lambda tensor: HEAD not in tensor.name)
     if (head.dtype, head.shape) != (embedding.dtype, embedding.shape) or HEAD not in head.name:

@@ -118,7 +118,7 @@ def scale_dtype_of(reference: Checkpoint) -> ScaleDtype:
     counts = Counter[str]()
     for name, scales in reference.scales.items():
         if name not in reference.stored:
-            counts[scales.dtype] += reference.folds.count(name)
+            counts[scales.dtype] += 1
     return SCALE_DTYPES[counts.most_common(1)[0][0] if counts else reference.scheme.scale_dtype]
 
 

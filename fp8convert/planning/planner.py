@@ -31,7 +31,6 @@ from fp8convert.model.names import (
     module_of,
     template_of,
 )
-from fp8convert.model.patterns import Patterns
 from fp8convert.model.rules import Classification, Role
 from fp8convert.model.weights import Parameter
 from fp8convert.planning import card, defaults, input_scales, kv_cache, like, verdicts
@@ -59,7 +58,6 @@ from fp8convert.planning.target import (
 )
 from fp8convert.planning.units import Unit, Units, copied
 from fp8convert.storage.documents import Document, render_document
-from fp8convert.storage.folds import layer_in
 from fp8convert.storage.listing import LEAVE_OUT, WEIGHTS_KEY
 from fp8convert.storage.tensors import Tensor
 from fp8convert.stream.jobs import OutputFile
@@ -90,18 +88,12 @@ def plan_conversion(
     documents: Mapping[str, Document] | None = None,
 ) -> Conversion:
     """`documents` are further JSON files for the output, by their names."""
-    source, asked, given = source.unfolded(_singled_out(source, choices)), choices, list(notes)
+    asked = choices
     tensors, dropped, source_notes = check_source(source, choices)
-    notes = [*source_notes, *given]
+    notes = [*source_notes, *notes]
     choices, decisions, experts_layout = _decide(source, tensors, choices, notes)
-    # The skip list and the notes name each expert that is kept.
-    kept = (d.tensor.name for d in decisions if not (d.quantize or choices.dequantize))
-    layers = {layer_in(name) for name in kept if not name.endswith("bias")}
-    if layers & source.folds.counts.keys():
-        return plan_conversion(source.unfolded(layers), asked, given, documents)
     made = Units(source, choices, experts_layout).of_all(decisions)
     units = [unit for own in made for unit in own]
-    sources = [one.tensor for one, own in zip(decisions, made, strict=True) for _ in own]
     if choices.kv_cache == "static":
         units += kv_cache.static_units(tensors, source.rules, choices)
     restored: list[Tensor] = []
@@ -112,9 +104,7 @@ def plan_conversion(
         restored = like.with_input_scales(restored, choices.like, choices)
         units += _restored_units(restored, choices.like, choices)
         notes += like_notes
-    files = plan_files(
-        units, sources, source.folds, source.listing.side_files, choices.max_shard_size
-    )
+    files = plan_files(units, source.listing.side_files, choices.max_shard_size)
 
     recorded = record_choices(choices)
     if source.listing.leave_out:
@@ -135,7 +125,7 @@ def plan_conversion(
         if support := EngineSupport.of(output):
             if choices.is_default:
                 changed = keeper or (choices.scheme_name != asked.scheme_name and not asked.experts)
-                share = share_quantized(decisions, source.folds) if changed else 1
+                share = share_quantized(decisions) if changed else 1
                 verdicts.check_default(support, share, partial(_trial, source, asked))
             verdicts.check_implied_engine(support, choices)
             verdicts.check_named_engine(support, choices)
@@ -162,7 +152,7 @@ def plan_conversion(
     plan = replace(plan, card_with=card_with)
     read = {unit.source for unit in units if unit.source} | source.listing.side_files.keys()
     read |= {scales.file for scales in chain(source.scales.values(), source.global_scales.values())}
-    read |= source.folds.files | {decision.tensor.file for decision in decisions}
+    read |= {decision.tensor.file for decision in decisions}
     return Conversion(
         plan, source, read, choices, decisions, made, dropped, restored, output, support
     )
@@ -182,23 +172,7 @@ def _quantized_output(
 def _trial(source: Checkpoint, asked: Choices, engine: Engine) -> float:
     choices = replace(asked, engine=engine, format=asked.format if asked.encodings else None)
     conversion = plan_conversion(source, choices)
-    return share_quantized(conversion.decisions, conversion.source.folds)
-
-
-def _singled_out(source: Checkpoint, choices: Choices) -> set[str] | None:
-    """Return the layers in which the choices may treat an expert apart. None stands for all."""
-    schemes = (
-        choices.scheme,
-        choices.experts,
-        *(e.scheme for e in (choices.encodings or {}).values()),
-    )
-    if choices.static_inputs or any(one and one.has_global_scale for one in schemes):
-        return None
-    if (experts := source.rules.experts) and experts.stacks is not None:  # they may be joined
-        return None
-    named = Patterns([*choices.keep, *choices.quantize])
-    folded = (name for name in source.tensors if named.patterns and source.folds.count(name) > 1)
-    return {layer_in(name) for name in folded if any(map(named, source.folds.names(name)))}
+    return share_quantized(conversion.decisions)
 
 
 def _decide(
@@ -237,7 +211,7 @@ def _decide(
 def _stored_bytes(tensors: Iterable[Tensor], source: Checkpoint) -> int:
     stored = (source.tensors.get(tensor.name, tensor) for tensor in tensors)
     every = chain(stored, dict.fromkeys(source.scales.values()))
-    return sum(tensor.size * source.folds.count(tensor.name) for tensor in every)
+    return sum(tensor.size for tensor in every)
 
 
 def _linears(decisions: Sequence[Decision], tables: Collection[str]) -> Iterator[Linear]:

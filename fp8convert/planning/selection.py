@@ -25,7 +25,6 @@ from fp8convert.quant.arithmetic import Rounding
 from fp8convert.quant.dtypes import WEIGHT_DTYPES
 from fp8convert.quant.recipes import DEFAULT_RECIPE
 from fp8convert.quant.schemes import ELEMENTS
-from fp8convert.storage.folds import Folds
 from fp8convert.storage.tensors import Tensor
 
 _NO_ENGINE = "this family's experts are not known to load in {} with these options"
@@ -296,12 +295,11 @@ def choice_notes(
             yield Note(text, warning=True)
 
 
-def share_quantized(decisions: Iterable[Decision], folds: Folds) -> float:
+def share_quantized(decisions: Iterable[Decision]) -> float:
     """Of the weights in linear layers and experts, leaving out those that the user keeps."""
     counts = {True: 0, False: 0}
     for decision in decisions:
         is_linear = decision.kind.role in (Role.LINEAR, Role.FUSED_EXPERTS)
         if decision.quantize or (is_linear and decision.by not in (By.OWN_KEEP, By.KEEP)):
-            name, _, shape, *_ = decision.tensor
-            counts[decision.quantize] += prod(shape) * folds.count(name)
+            counts[decision.quantize] += prod(decision.tensor.shape)
     return counts[True] / max(counts[True] + counts[False], 1)

@@ -80,7 +80,7 @@ def _is_mostly_fp32(tensors: Sequence[Tensor], source: Checkpoint) -> bool:
     sizes = Counter[str]()
     for tensor in tensors:
         if len(tensor.shape) > 1:
-            sizes[tensor.dtype] += tensor.size * source.folds.count(tensor.name)
+            sizes[tensor.dtype] += tensor.size
     return 2 * sizes["F32"] > sizes.total()
 
 
@@ -117,7 +117,7 @@ def _refuse_other_layouts(source: Checkpoint) -> None:
 
 def _check_conformance(tensors: Sequence[Tensor], source: Checkpoint) -> list[Note]:
     """Refuse what no loader accepts, and warn of what only the model's own code might accept."""
-    if missing := next(missing_parts(tensors, source.rules, source.folds.counts), None):
+    if missing := next(missing_parts(tensors, source.rules), None):
         raise Fp8ConvertError(
             f"{source.name} is incomplete. {missing[1]} Save it again from every rank, or "
             f"{_CORRECT}."

@@ -4,31 +4,18 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import lru_cache
 from json.encoder import encode_basestring
 from math import prod
 from operator import attrgetter, itemgetter
-from sys import intern
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from fp8convert.errors import BrokenCheckpoint
-from fp8convert.storage.tensors import DTYPE_BITS, EXPERT_NUMBER, Ints, Kind, Table, Tensor, digits
+from fp8convert.storage.tensors import DTYPE_BITS, Tensor
 
 MAX_HEADER_BYTES = 100_000_000  # the official reader's limit
 MAX_DIMENSIONS = 64  # numpy's limit
 _FIRST_READ = 1 << 17  # holds most headers, which saves a remote source a second request
-
-# An entry as the official writer spells it: a layer and an expert's number if it has them, the rest
-# of its kind, and its offsets. The limit on a name's length bounds the backtracking.
-_LETTERS, _NUMBER = '[^"]{0,300}', "(?:0|[1-9][0-9]{0,17})"
-_ENTRY = re.compile(
-    rf'"(?:({_LETTERS}\.experts\.)({EXPERT_NUMBER})(?=\.))?'
-    rf'({_LETTERS}":{{"dtype":"\w{{1,16}}","shape":\[[0-9,]{{0,99}}\])'
-    rf',"data_offsets":\[({_NUMBER},{_NUMBER})\]}},'
-)
 _METADATA = '"__metadata__":{"format":"pt"}'
 
 
@@ -36,7 +23,9 @@ class _Broken(ValueError):
     """The header breaks a rule of the format. The message says which."""
 
 
-def read_header(head: Callable[[int], bytes], file_size: int, label: str, file: str = "") -> Table:
+def read_header(
+    head: Callable[[int], bytes], file_size: int, label: str, file: str = ""
+) -> list[Tensor]:
     """Return a file's tensors in the order of their data. `head(n)` reads its first n bytes."""
     start = head(min(_FIRST_READ, file_size))
     if start.startswith(b"version https://git-lfs"):
@@ -48,7 +37,7 @@ def read_header(head: Callable[[int], bytes], file_size: int, label: str, file: 
         if data_start > file_size:
             raise _Broken(f"the file ends inside it, after {file_size:,} bytes")
         text = (start if data_start <= len(start) else head(data_start))[8:data_start]
-        tensors = _parse_usual(text, data_start, file) or Table.of(_parse(text, data_start, file))
+        tensors = _parse(text, data_start, file)
     except (ValueError, RecursionError) as error:
         cause = error if isinstance(error, _Broken) else "it is not JSON in UTF-8"
         raise BrokenCheckpoint(
@@ -61,10 +50,10 @@ def read_header(head: Callable[[int], bytes], file_size: int, label: str, file: 
             f"{label} {fault}: it has {file_size:,} bytes, and its header describes {end:,}. "
             "Download or save it again."
         )
-    # In other dtypes, only fused experts are split up.
-    stacks = tensors.column(lambda kind: kind.dtype == "F8_E4M3" and len(kind.shape) > 2)
-    for tensor in tensors[stacks > 0]:
-        refuse_tiny_matrices(tensor)
+    for tensor in tensors:
+        # In other dtypes, only fused experts are split up.
+        if len(tensor.shape) > 2 and tensor.dtype == "F8_E4M3":
+            refuse_tiny_matrices(tensor)
     return tensors
 
 
@@ -79,57 +68,7 @@ def refuse_tiny_matrices(stack: Tensor) -> None:
         )
 
 
-def _parse_usual(text: bytes, data_start: int, file: str) -> Table | None:
-    """Parse a valid header of the official writer, with no work in Python for each tensor.
-
-    Return None for any other. `_parse` then reads it, or says what is wrong.
-    """
-    body = text.decode().rstrip(" ")
-    first, *pieces = _ENTRY.split(f"{body[:-1]},")
-    layers, experts, rests, offsets, between = (pieces[at::5] for at in range(5))
-    if not (pieces and body[-1] == "}") or any(between):
-        return None
-    try:
-        if first != "{" and (first[-1:] != "," or _parse(f"{first[:-1]}}}".encode(), 0, file)):
-            return None
-        if first != "{" and '"__metadata__"' not in first:
-            return None
-        numbers = {key: at for at, key in enumerate(dict.fromkeys(zip(layers, rests, strict=True)))}
-        kinds = [_kind(layer or "", rest, file) for layer, rest in numbers]
-    except (ValueError, TypeError, RecursionError):
-        return None
-    kind = np.fromiter(map(numbers.__getitem__, zip(layers, rests, strict=True)), np.int32)
-    expert = np.fromstring(",".join([number or "-1" for number in experts]), np.int32, sep=",")
-    begin, end = np.fromstring(",".join(offsets), np.int64, sep=",").reshape(-1, 2).T
-    order = np.lexsort((end, begin))
-    table, end = Table(kinds, kind, expert, data_start + begin)[order], data_start + end[order]
-    names: dict[object, int] = {}
-    keys = table.column(lambda kind: names.setdefault(kind[:2], len(names))) << 32
-    valid = (
-        np.array_equal(table.offset, np.append(data_start, end[:-1]))
-        and np.array_equal(table.column(attrgetter("size")), end - table.offset)
-        and np.diff(np.sort(keys + table.expert)).all()
-    )
-    return table if valid else None
-
-
-def _kind(layer: str, rest: str, file: str) -> Kind:
-    part, _, spec = rest.partition('":')
-    dtype, shape = _dtype_and_shape(spec)
-    if part == "__metadata__" or "\\" in layer + part or not (layer + part).isprintable():
-        raise ValueError
-    return Kind(layer, part, dtype, shape, file)
-
-
-@lru_cache(maxsize=1024)
-def _dtype_and_shape(spec: str) -> tuple[str, tuple[int, ...]]:
-    dtype, shape = json.loads(f"{spec}}}").values()
-    if (bits := _bits(dtype, *shape)) % 8 or bits >= 1 << 63:
-        raise ValueError
-    return intern(dtype), tuple(shape)
-
-
-def _parse(text: bytes, data_start: int, file: str) -> tuple[Tensor, ...]:
+def _parse(text: bytes, data_start: int, file: str) -> list[Tensor]:
     # The official reader rejects -0 as a float. The slow hook is used only if the text has one.
     integers = (lambda digits: -1 if digits == "-0" else int(digits)) if b"-0" in text else None
     entries = json.loads(text.decode(), object_pairs_hook=_without_repeats, parse_int=integers)
@@ -148,7 +87,7 @@ def _parse(text: bytes, data_start: int, file: str) -> tuple[Tensor, ...]:
         if begin != last:
             raise _Broken(f"{tensor.name} overlaps another tensor, or follows a hole")
         last = end
-    return tuple(tensor for _, _, tensor in placed)
+    return [tensor for _, _, tensor in placed]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -165,7 +104,7 @@ def _tensor(name: str, entry: Any, data_start: int, file: str) -> tuple[int, int
         valid_offsets = type(begin) is type(end) is int and begin >= 0 and 0 <= end < 1 << 63
         if type(shape) is not list or not valid_offsets:
             raise TypeError
-        bits = _bits(dtype, *shape)
+        dtype, sides, bits = _checked(dtype, *shape)
     except _Broken as error:
         raise _Broken(f"{name} {error}") from None
     except (KeyError, TypeError, ValueError):
@@ -176,12 +115,12 @@ def _tensor(name: str, entry: Any, data_start: int, file: str) -> tuple[int, int
         text = json.dumps(entry, allow_nan=False, ensure_ascii=False).encode()
         if text.count(b"[") + text.count(b"{") > 100 or re.search(rb"\d{300}", text):
             raise _Broken(f"{name} has other keys, which are too deep or too large")
-    return begin, end, Tensor(name, intern(dtype), tuple(shape), data_start + begin, file)
+    return begin, end, Tensor(name, dtype, sides, data_start + begin, file)
 
 
-@lru_cache(maxsize=1024, typed=True)  # a model has many tensors, and few shapes
-def _bits(dtype: Any, *shape: Any) -> int:
-    """Return a tensor's size in bits. Raise TypeError if the dtype or shape is malformed."""
+@lru_cache(maxsize=1024, typed=True)  # a model has many tensors, which then share a few shapes
+def _checked(dtype: Any, *shape: Any) -> tuple[str, tuple[int, ...], int]:
+    """Return a dtype and a shape with their size in bits. Raise TypeError if one is malformed."""
     if not (type(dtype) is str and all(type(n) is int and 0 <= n < 1 << 63 for n in shape)):
         raise TypeError
     if dtype not in DTYPE_BITS:
@@ -190,52 +129,29 @@ def _bits(dtype: Any, *shape: Any) -> int:
         raise _Broken(f"has more than {MAX_DIMENSIONS} dimensions")
     if 0 in shape and prod(filter(None, shape)) >= 1 << 63:
         raise _Broken("is empty, but its shape overflows")
-    return int(prod(shape)) * DTYPE_BITS[dtype]
-
-
-class Layout(NamedTuple):
-    """Where tensors go in a file."""
-
-    table: Table  # in the order of the header, with offsets
-    rows: Ints  # where each tensor that was given is in that table
-    start: int  # of the data
-    size: int
-
-    @classmethod
-    def of(cls, table: Table) -> "Layout":
-        names = table.names()
-        order = np.array(sorted(range(len(names)), key=names.__getitem__), np.int64)
-        # Wide dtypes go first, as in the official writer, so that every tensor is aligned.
-        widths = table.column(lambda kind: DTYPE_BITS[kind.dtype])
-        order = order[np.argsort(-widths[order], kind="stable")]
-        table, rows = table[order], np.argsort(order).astype(np.int32)
-        sizes = table.column(attrgetter("size"))
-        ends = np.cumsum(sizes)
-        entries = table.column(lambda kind: len(f",{''.join(_around_number(kind))},]}}".encode()))
-        entries += digits(table.expert) + digits(ends - sizes) + digits(ends)
-        length = len(f"{{{_METADATA}}}") + int(entries.sum())
-        start = 8 + length + -length % 8
-        table = replace(table, offset=start + ends - sizes)
-        return cls(table, rows, start, start + int(sizes.sum()))
-
-    def header(self) -> bytes:
-        table = self.table
-        kinds = list(map(_around_number, table.kinds))
-        edges = list(map(str, (np.append(table.offset, self.size) - self.start).tolist()))
-        around = map(kinds.__getitem__, table.kind.tolist())
-        rows = zip(around, table.numbers(), edges, edges[1:], strict=False)
-        entries = [f"{a}{number}{b}{begin},{end}]}}" for (a, b), number, begin, end in rows]
-        text = f"{{{','.join([_METADATA, *entries])}}}".encode()
-        return (self.start - 8).to_bytes(8, "little") + text.ljust(self.start - 8)
-
-
-def _around_number(kind: Kind) -> tuple[str, str]:
-    """Return an entry's text before an expert's number, and from there to the offsets."""
-    spec = f'"dtype":"{kind.dtype}","shape":[{",".join(map(str, kind.shape))}],"data_offsets":['
-    return encode_basestring(kind.layer)[:-1], f"{encode_basestring(kind.part)[1:]}:{{{spec}"
+    return dtype, shape, int(prod(shape)) * DTYPE_BITS[dtype]
 
 
 def lay_out(tensors: Iterable[Tensor]) -> tuple[bytes, dict[str, int], int]:
     """Return the header of a file with these tensors, each tensor's offset, and the file's size."""
-    layout = Layout.of(Table.of(tensors))
-    return layout.header(), {tensor.name: tensor.offset for tensor in layout.table}, layout.size
+    ordered = sorted(tensors, key=attrgetter("name"))
+    # Wide dtypes go first, as in the official writer, so that every tensor is aligned.
+    ordered.sort(key=lambda tensor: -DTYPE_BITS[tensor.dtype])
+    entries, begins, end = [_METADATA], {}, 0
+    for name, dtype, shape, _, _ in ordered:
+        text, size = _entry(dtype, shape)
+        entries.append(f"{encode_basestring(name)}{text}{end},{end + size}]}}")
+        begins[name] = end
+        end += size
+    header = f"{{{','.join(entries)}}}".encode()
+    header += b" " * (-len(header) % 8)
+    start = 8 + len(header)
+    offsets = {name: start + begin for name, begin in begins.items()}
+    return len(header).to_bytes(8, "little") + header, offsets, start + end
+
+
+@lru_cache(maxsize=1024)
+def _entry(dtype: str, shape: tuple[int, ...]) -> tuple[str, int]:
+    """Return an entry's text between its name and its offsets, and the size of its tensor."""
+    text = f':{{"dtype":"{dtype}","shape":[{",".join(map(str, shape))}],"data_offsets":['
+    return text, Tensor("", dtype, shape).size

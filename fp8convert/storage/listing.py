@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from shlex import quote
+from sys import intern
 
 from fp8convert.errors import BrokenCheckpoint, Fp8ConvertError
 from fp8convert.messages import Note, some
 from fp8convert.storage.account import AS_ASKED, Part, named_by
 from fp8convert.storage.documents import CARD, CONFIG, INDEX, MANIFEST, Document
 from fp8convert.storage.files import Files, Origin
-from fp8convert.storage.index import Shards, summarize_index
 from fp8convert.storage.side_files import (
     ANOTHER_COPY,
     IN_ADAPTER_FOLDER,
@@ -23,7 +23,9 @@ from fp8convert.storage.side_files import (
     is_weights,
     placeholders,
 )
-from fp8convert.storage.tensors import Table, Tensor
+from fp8convert.storage.tensors import Tensor
+
+Shards = Mapping[str, Sequence[Tensor]]
 
 MAX_TENSORS = 2_000_000  # the FP8 release of a 1T model has 140,000
 _MAX_CARD_BYTES = 4_000_000
@@ -59,7 +61,7 @@ class Listing:
     card: bytes = b""
     recorded: Document | None = None  # the choices in its manifest, if a conversion wrote it
     placeholders: tuple[BadFile, ...] = ()  # among the side files
-    plain_index: bool = False  # it has an index that is known to be as loaders want it
+    index_has_metadata: bool = False  # it was read through the usual index, which has that key
     account: tuple[Part, ...] = ()
     leave_out: tuple[str, ...] = ()  # the globs that it was read without
 
@@ -77,28 +79,29 @@ class Listing:
     def tensors(self) -> list[Tensor]:
         return [tensor for tensors in self.shards.values() for tensor in tensors]
 
-    @cached_property
-    def table(self) -> Table:
-        return Table.joined(self.shards.values())
+    @property
+    def plain_index(self) -> bool:
+        """Whether its index is known to be as loaders want it, without parsing that again."""
+        if not (self.index_has_metadata and INDEX in self.files.sizes):
+            return False
+        text = self.files.head(INDEX, self.files.sizes[INDEX])
+        return text.isascii() and b"\0" not in text  # so it has no BOM, and is not UTF-16
 
 
 def read_listing(files: Files, leave_out: Sequence[str] = ()) -> Listing:
     """`leave_out` has globs of tensors to read it without."""
     config = files.document(CONFIG) if CONFIG in files.sizes else {}
     entry = entry_file(files, config)
-    index = summarize_index(files) if entry == INDEX else None
-    if index:
-        check_count(files, len(index.entries))
-        names, weight_map = _named(files, index.shards, INDEX), None
+    index = files.document(entry) if entry and entry.endswith(".json") else None
+    if entry and index is not None:
+        names, weight_map = indexed_shards(files, entry, index)
     else:
-        names, weight_map = find_shards(files, entry)
+        names, weight_map = [entry] if entry else _shards_without_index(files), None
     shards, count = dict[str, Sequence[Tensor]](), 0
     for name, tensors in zip(names, files.headers(names), strict=True):
         shards[name] = tensors
         check_count(files, count := count + len(tensors))
-    if not (index and index.describes(shards)):
-        weight_map = indexed_shards(files, INDEX)[1] if index else weight_map
-        check_shards(files, shards, weight_map, entry or INDEX)
+    check_shards(files, shards, weight_map, entry or INDEX)
     shards |= unlisted_mtp(files, shards)
     account = [*files.account, *_account_of_files(files, shards, entry)]
     if leave_out:
@@ -117,7 +120,7 @@ def read_listing(files: Files, leave_out: Sequence[str] = ()) -> Listing:
         card=card,
         recorded=_recorded_choices(files),
         placeholders=damaged,
-        plain_index=index is not None and index.has_metadata,
+        index_has_metadata=entry == INDEX and isinstance((index or {}).get("metadata"), dict),
         account=tuple(account),
         leave_out=tuple(leave_out),
     )
@@ -161,10 +164,10 @@ def _weights_at_stake(
     names = [n for n in copies if n.startswith("model") and n.endswith(".safetensors")]
     size = sum(files.sizes[name] for name in names)
     if names and not has_size_of(size, sum(files.sizes[name] for name in shards)):
-        known = {kind.layer + kind.part for kind in Table.joined(shards.values()).kinds}
+        known = {tensor.name for tensors in shards.values() for tensor in tensors}
         for name in names:
             with suppress(BrokenCheckpoint):  # then no loader reads it either
-                held = [kind.layer + kind.part for kind in Table.of(files.header(name)).kinds]
+                held = [tensor.name for tensor in files.header(name)]
                 if held and known.isdisjoint(held):
                     why = "the weights that loaders read have none of its tensors"
                     at_stake.setdefault(name, (why, f"If they belong, list them in {INDEX}."))
@@ -177,7 +180,7 @@ def _leave_tensors_out(
     """Take the tensors that the globs name out of `shards`."""
     parts, is_left_out = list[Part](), named_by(globs)
     for shard, tensors in shards.items():
-        names = dict.fromkeys(filter(is_left_out, Table.of(tensors).names()))
+        names = dict.fromkeys(tensor.name for tensor in tensors if is_left_out(tensor.name))
         if names:
             shards[shard] = [tensor for tensor in tensors if tensor.name not in names]
             parts += (Part(files.origin.name, "tensor", n, "left out", AS_ASKED) for n in names)
@@ -232,35 +235,36 @@ def entry_file(files: Files, config: Document) -> str | None:
         return named
     if INDEX not in files.sizes:
         return SINGLE_SHARD if SINGLE_SHARD in files.sizes else None
-    if SINGLE_SHARD in files.sizes:
-        # Saving one file over a sharded model removes the shards, but may leave their index.
-        index = summarize_index(files)
-        if index and index.shards.isdisjoint(files.sizes):
-            return SINGLE_SHARD
-    return INDEX
+    # Saving one file over a sharded model removes the shards, but may leave their index.
+    listed = _listed_shards(files) if SINGLE_SHARD in files.sizes else None
+    return SINGLE_SHARD if listed and listed.isdisjoint(files.sizes) else INDEX
 
 
-def find_shards(files: Files, entry: str | None) -> tuple[list[str], dict[str, str] | None]:
-    """Return the shards' names in order, and the index's weight map if there is an index."""
-    if entry and entry.endswith(".json"):
-        return indexed_shards(files, entry)
-    return [entry] if entry else _shards_without_index(files), None
+def _listed_shards(files: Files) -> set[str]:
+    """Return the files that the index names, or none if it is broken."""
+    with suppress(Fp8ConvertError):
+        return set(_weight_map(files.document(INDEX), files, INDEX).values())
+    return set()
 
 
-def indexed_shards(files: Files, index: str) -> tuple[list[str], dict[str, str]]:
-    label = files.label(index)
-    listed = files.document(index).get("weight_map")
+def _weight_map(document: Document, files: Files, index: str) -> dict[str, str]:
+    label, listed = files.label(index), document.get("weight_map")
     if not (listed and isinstance(listed, dict) and all(type(v) is str for v in listed.values())):
         raise BrokenCheckpoint(
             f"{label} has no weight_map from tensors to files. Save or download the model again."
         )
     check_count(files, len(listed))
-    weight_map = {tensor: shard.removeprefix("./") for tensor, shard in listed.items()}
-    return _named(files, set(weight_map.values()), index), weight_map
+    for tensor, shard in listed.items():
+        listed[tensor] = intern(shard.removeprefix("./"))
+    return listed
 
 
-def _named(files: Files, shards: set[str], index: str) -> list[str]:
-    label, names = files.label(index), sorted(shards, key=lambda name: (len(name), name))
+def indexed_shards(
+    files: Files, index: str, document: Document
+) -> tuple[list[str], dict[str, str]]:
+    """Return the shards' names in order, and the weight map of the file named `index`."""
+    label, weight_map = files.label(index), _weight_map(document, files, index)
+    names = sorted(set(weight_map.values()), key=lambda name: (len(name), name))
     for name in names:
         if name.startswith("/") or ".." in re.split(r"[/\\]", name):
             raise BrokenCheckpoint(
@@ -272,7 +276,7 @@ def _named(files: Files, shards: set[str], index: str) -> list[str]:
             f"{files.label()} lacks {some(missing)}, which its index names. "
             f"Finish the download or the copy. If the index is stale, {_convert_without(index)}."
         )
-    return names
+    return names, weight_map
 
 
 def unlisted_mtp(files: Files, shards: Shards) -> Shards:
@@ -281,7 +285,7 @@ def unlisted_mtp(files: Files, shards: Shards) -> Shards:
         return {}
     unlisted = {tensor.name: tensor for tensor in files.header(MTP_SHARD)}
     for tensors in shards.values():
-        for name in unlisted.keys() & Table.of(tensors).names():
+        for name in unlisted.keys() & {tensor.name for tensor in tensors}:
             del unlisted[name]
     return {MTP_SHARD: list(unlisted.values())}
 
@@ -306,23 +310,18 @@ def folder_faults(listing: Listing, config: Document) -> Iterator[str]:
     yield from filter(None, [shadowed_index(files, shards)])
     if "adapter_config.json" in files.sizes:
         yield "It has an adapter_config.json, for which transformers with PEFT loads an adapter."
-    doubted = INDEX in files.sizes and not listing.plain_index
+    doubted = INDEX in files.sizes and not listing.index_has_metadata
     if doubted and not isinstance(files.document(INDEX).get("metadata"), dict):
         yield f"{INDEX} has no metadata, which transformers needs."
     named, usual = named_weights(config), entry_file(files, {})
     if named and (named not in files.sizes or usual):
-        is_usual = named == usual or (usual == INDEX and _indexes_only(files, named))
+        is_usual = named == usual or (usual == INDEX and _listed_shards(files) == {named})
         if not is_usual:
             yield f"The config's {WEIGHTS_KEY} sends transformers to {named}."
     elif not (named or usual):
         yield f"It has neither {SINGLE_SHARD} nor an index, so transformers finds no weights."
     if usual == SINGLE_SHARD and INDEX in files.sizes:
         yield f"{INDEX} names shards that are not there, and serving engines follow it."
-
-
-def _indexes_only(files: Files, shard: str) -> bool:
-    index = summarize_index(files)
-    return index is not None and index.shards == {shard}
 
 
 def check_count(files: Files, tensors: int) -> None:

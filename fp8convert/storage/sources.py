@@ -15,7 +15,7 @@ from fp8convert.storage.files import Files, Reader, Span
 from fp8convert.storage.listing import Listing, read_listing
 from fp8convert.storage.local import LocalFiles
 from fp8convert.storage.overlay import with_config_from
-from fp8convert.storage.tensors import Table
+from fp8convert.storage.tensors import Tensor
 from fp8convert.storage.trainers.saves import open_save
 
 HUB_ID = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)?", re.ASCII)
@@ -89,7 +89,7 @@ class JoinedFiles(Files):
             self.origin = member.origin
             return source
         shards = {
-            prefix + name: Table.of(tensors).in_file(prefix + name)
+            prefix + name: _in_file(tensors, prefix + name)
             for name, tensors in source.shards.items()
         }
         return replace(source, shards=shards)
@@ -141,3 +141,7 @@ class JoinedFiles(Files):
     def check_unchanged(self, names: Collection[str]) -> None:
         for member, own in self._by_member(names):
             member.check_unchanged(own)
+
+
+def _in_file(tensors: Sequence[Tensor], file: str) -> list[Tensor]:
+    return [Tensor(name, dtype, shape, offset, file) for name, dtype, shape, offset, _ in tensors]

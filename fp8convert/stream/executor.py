@@ -11,19 +11,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, cycle
+from itertools import cycle
 from typing import Protocol
 
 from fp8convert.errors import shortages_explained
 from fp8convert.messages import Advance
 from fp8convert.quant.backend import Backend, Kernel
-from fp8convert.quant.batch import runs_batches
 from fp8convert.quant.devices import Device, open_backends
 from fp8convert.storage.files import Files, Sink, Span
 from fp8convert.stream.buffers import Budget, Limits, Strip, Tiling, Workspace, make_budget
 from fp8convert.stream.jobs import Known, OutputFile, sources_of
 from fp8convert.stream.stats import Recorder, Totals
-from fp8convert.stream.strips import strips_of, strips_of_series, tiling_of
+from fp8convert.stream.strips import strips_of, tiling_of
 
 _OPEN_TASKS = 8
 _OPEN_FILES = 2  # a stretch ends once it reads more
@@ -159,7 +158,7 @@ class Requirements:
         kinds = {
             job.kind: job
             for out in outputs
-            for job in chain(out.jobs, *(series.templates for series in out.series))
+            for job in out.jobs
             if job.source.scheme or job.target.scheme
         }
         return cls(
@@ -193,16 +192,12 @@ class Machine:
         self, outputs: Sequence[OutputFile], target: Target, advance: Advance
     ) -> dict[str, Totals]:
         """Write these files and return each one's totals, keyed by name."""
-        totals, batched = dict[str, Totals](), runs_batches(self.backends[0])
+        totals = dict[str, Totals]()
 
         def task(output: OutputFile) -> Task:
             recorder = Recorder()
-            strips = chain(
-                strips_of(output.jobs, self.budget, recorder),
-                *(strips_of_series(one, self.budget, recorder, batched) for one in output.series),
-            )
             return Task(
-                strips,
+                strips_of(output.jobs, self.budget, recorder),
                 partial(target.open, output, recorder),
                 output.known,
                 output.sources,

@@ -14,8 +14,6 @@ from fp8convert.quant.dtypes import Dtype, ScaleDtype
 from fp8convert.quant.recipes import DEFAULT_RECIPE, RECIPES
 from fp8convert.quant.schemes import MXFP4, WHOLE, Scheme
 from fp8convert.storage.listing import SHARD
-from fp8convert.storage.tensors import Ints
-from fp8convert.stream.series import Series
 
 # The source weights that share a global scale, each with the dtype in which its values are read.
 ScaleGroup = tuple[tuple[Weight, Dtype], ...]
@@ -75,28 +73,6 @@ def can_keep_codes(source: Weight, target: Scheme, group: ScaleGroup = ()) -> bo
     return all(theirs in (WHOLE, ours) for theirs, ours in sides)
 
 
-@dataclass(frozen=True)
-class JobSeries:
-    """Jobs of many experts. They differ from `first` only in their weights."""
-
-    first: Job
-    source: Series
-    target: Series
-
-    def __getitem__(self, rows: slice | Ints) -> "JobSeries":
-        return JobSeries(self.first, self.source[rows], self.target[rows])
-
-    def __iter__(self) -> Iterator[Job]:
-        return map(self._job, self.source, self.target)
-
-    @property
-    def templates(self) -> Iterator[Job]:
-        return map(self._job, self.source.templates, self.target.templates)
-
-    def _job(self, source: Weight, target: Weight) -> Job:
-        return Job(source, target, *self.first[2:])
-
-
 Known = Iterable[tuple[int, bytes]]  # offsets and bytes: a header, or all of a JSON file
 
 
@@ -108,7 +84,6 @@ class OutputFile:
     size: int
     make_known: Callable[[], Known] = tuple
     make_jobs: Callable[[], Iterable[Job]] = tuple
-    make_series: Callable[[], Iterable[JobSeries]] = tuple
     _digest: list[str] = field(default_factory=list, compare=False)
 
     @classmethod
@@ -131,16 +106,11 @@ class OutputFile:
 
     @cached_property
     def jobs(self) -> tuple[Job, ...]:
-        """Those that are in no series."""
         return tuple(self.make_jobs())
 
     @cached_property
-    def series(self) -> tuple[JobSeries, ...]:
-        return tuple(self.make_series())
-
-    @cached_property
     def source_bytes(self) -> int:
-        return sum([job.size for job in self.jobs]) + sum(one.source.size for one in self.series)
+        return sum(job.size for job in self.jobs)
 
     @property
     def is_shard(self) -> bool:
@@ -151,13 +121,12 @@ class OutputFile:
         members = (weight for job in self.jobs for weight, _ in job.group)
         weights = chain((job.source for job in self.jobs), members)
         files = (part.file for weight in weights for part in weight.parts)
-        return list(dict.fromkeys(chain(files, *(one.source.files for one in self.series))))
+        return list(dict.fromkeys(files))
 
     def detached(self) -> "OutputFile":
         """Return a copy that refers to nothing else in the plan, for another process."""
-        parts = tuple(self.known), self.jobs, self.series
-        known, jobs, series = (cast(Any, partial(tuple, one)) for one in parts)
-        return OutputFile(self.name, self.size, known, jobs, series)
+        known, jobs = partial(tuple, tuple(self.known)), partial(tuple, self.jobs)
+        return OutputFile(self.name, self.size, cast(Any, known), cast(Any, jobs))
 
 
 def sources_of(outputs: Iterable[OutputFile]) -> list[str]:

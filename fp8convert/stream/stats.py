@@ -5,17 +5,12 @@ import json
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from threading import Lock
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from fp8convert.messages import percent
 from fp8convert.quant.schemes import Scheme
 from fp8convert.stream.jobs import Job
-from fp8convert.stream.series import Series
 
 # Measure every Nth row of each weight, since all rows would double the CPU's work. A prime step
 # hits every position in a block and in an attention head.
@@ -109,23 +104,11 @@ class Recorder:
         self._lock = Lock()
         self._jobs: list[Job] = []
         self._by_weight: dict[str, Stats] = {}
-        self._batches: list[Totals] = []
         self.exact = True  # so far
 
     def expect(self, job: Job) -> None:
         """Name a job, before its strips add their stats."""
         self._jobs.append(job)
-
-    def add_batch(self, series: Series, sums: NDArray[np.float64]) -> None:
-        """Add whole weights that changed and are alive, each with its error, norm and amax."""
-        names, (errors, norms, largest) = series.names(), sums.T
-        factors, relative = _rows_per_sampled(series.shapes[:, 0]), np.sqrt(errors / norms)
-        stats = Stats(float(errors @ factors), float(norms @ factors), float(largest.max()), False)
-        least = np.sort(relative)[-_MOST_WORST:][0] * 0.999  # those above may tie, once rounded
-        worst = [(_rounded(relative[at]), names[at]) for at in np.flatnonzero(relative >= least)]
-        first = tuple(heapq.nsmallest(_MOST_WORST, names))
-        self._batches.append(Totals(stats, tuple(worst), (), len(names), first))
-        self.exact = False
 
     def add(self, job: Job, stats: Stats) -> None:
         with self._lock:
@@ -144,9 +127,7 @@ class Recorder:
     @cached_property
     def totals(self) -> Totals:
         """The file's totals. Read this only after every strip has run."""
-        each = [one.stats for one in self._batches]
-        errors = [error for one in self._batches for error in one.worst]
-        changed, dead = list[str](), []
+        each, errors, changed, dead = [], [], [], []
         for job in self._jobs:
             if stats := self._by_weight.pop(job.target.name, None):
                 factor = _rows_per_sampled(job.source.values.rows)
@@ -159,17 +140,16 @@ class Recorder:
                     dead.append(job.source.tensor)
         error, norm, largest, _ = zip(Stats(), *each, strict=True)
         dead.sort(key=lambda tensor: (len(tensor.file), tensor.file, tensor.offset))
-        firsts = (one.first_changed for one in self._batches)
         return Totals(
             Stats(math.fsum(error), math.fsum(norm), max(largest), self.exact),
             tuple(heapq.nlargest(_MOST_WORST, errors)),
             tuple(tensor.name for tensor in dead),
-            len(changed) + sum(one.changed for one in self._batches),
-            tuple(heapq.nsmallest(_MOST_WORST, chain(changed, *firsts))),
+            len(changed),
+            tuple(heapq.nsmallest(_MOST_WORST, changed)),
         )
 
 
-def _rows_per_sampled(rows: Any) -> Any:
+def _rows_per_sampled(rows: int) -> float:
     return rows / -(-rows // SAMPLE_STEP)
 
 

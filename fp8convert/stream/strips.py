@@ -8,13 +8,12 @@ import numpy as np
 
 from fp8convert.errors import BadSource
 from fp8convert.model.weights import Weight, WeightData
-from fp8convert.quant.batch import Batch
 from fp8convert.quant.dtypes import Bits
 from fp8convert.quant.measure import measurer, sample_error
 from fp8convert.quant.schemes import SCALE_DTYPES, TENSOR, WHOLE
 from fp8convert.storage.matrix import Matrix
 from fp8convert.stream.buffers import ALIGNMENT, Budget, Strip, Tile, Tiling, Workspace
-from fp8convert.stream.jobs import Job, JobSeries, kernel_between
+from fp8convert.stream.jobs import Job
 from fp8convert.stream.outliers import find_outlier, may_have_outlier
 from fp8convert.stream.peaks import GroupPeaks, SharedAmax, with_amax
 from fp8convert.stream.recode import (
@@ -25,7 +24,6 @@ from fp8convert.stream.recode import (
     recode,
     side_of,
 )
-from fp8convert.stream.series import FEWEST_IN_BATCH, batches
 from fp8convert.stream.stats import SAMPLE_STEP, Recorder, Stats, dead_below
 
 
@@ -89,47 +87,6 @@ class RecodeStrip(NamedTuple):
         for matrix, bits in zip(self.writes, outputs, strict=True):
             if matrix.offset >= 0:  # a table's shared scale may lie in another file
                 matrix.write(work.sink, bits)
-
-
-class BatchStrip(NamedTuple):
-    """Small experts to quantize, with one call of each kernel for all."""
-
-    jobs: JobSeries
-    recorder: Recorder
-
-    @property
-    def reads(self) -> tuple[Matrix, ...]:
-        return self.jobs.source.reads
-
-    @property
-    def size(self) -> int:
-        return self.jobs.source.size
-
-    def run(self, work: Workspace) -> None:
-        first, source, target = self.jobs.first, self.jobs.source, self.jobs.target
-        dtype, scheme = first.dtype, first.target.scheme
-        a, b = source.read(work), target.allocate(work)
-        assert dtype is not None and scheme and b.scales is not None  # noqa: PT018
-        batch = Batch(work.backend, source.shapes, source.starts, target.starts)
-        batch.quantize(kernel_between(None, scheme, dtype), a.values, b.values, b.scales)
-        if b.scales.max() >= SCALE_DTYPES[scheme.scale_dtype].infinity:
-            for data in source.split(a, np.arange(len(source))):
-                check_finite(data, dtype)
-        if may_have_outlier(b):
-            for weight, codes in zip(source, target.split(b, np.arange(len(target))), strict=True):
-                _refuse_outlier(weight, codes)
-        sides = side_of(a, dtype), side_of(b, dtype)
-        sums = batch.sample_errors(*sides, b.scales.itemsize, SAMPLE_STEP)
-        # A weight whose sample is unchanged or tiny may be exact or dead, and needs a closer look.
-        usual = (sums[:, 0] > 0) & (sums[:, 2] > dead_below(scheme))
-        if usual.any():
-            self.recorder.add_batch(target[usual], sums[usual])
-        if (rows := np.flatnonzero(~usual)).size:
-            each = zip(self.jobs[rows], source.split(a, rows), target.split(b, rows), strict=True)
-            for job, weights, codes in each:
-                self.recorder.expect(job)
-                self.recorder.add(job, _measure(job, weights, codes, self.recorder))
-        target.write(work.sink, b)
 
 
 def _refuse_outlier(source: Weight, target: WeightData) -> None:
@@ -211,21 +168,6 @@ def strips_of(jobs: Iterable[Job], budget: Budget, recorder: Recorder) -> Iterat
             yield from _cut(job, budget, recorder, groups)
     if batch:
         yield _batched(batch, ends, recorder)
-
-
-def strips_of_series(
-    jobs: JobSeries, budget: Budget, recorder: Recorder, batched: bool
-) -> Iterator[Strip]:
-    """`batched` says whether the back end can run a batch in one call."""
-    if not batched or jobs.first.source.scheme or not jobs.first.target.scheme:
-        yield from strips_of(jobs, budget, recorder)
-        return
-    sizes = jobs.source.sizes.sum(1) + jobs.target.sizes.sum(1)
-    room = budget.batch_bytes - 4 * ALIGNMENT
-    fits = (sizes <= room // FEWEST_IN_BATCH) & _can_be_batched(jobs.first)
-    yield from strips_of(jobs[np.flatnonzero(~fits)], budget, recorder)
-    small = jobs[np.flatnonzero(fits)]
-    yield from (BatchStrip(small[rows], recorder) for rows in batches(sizes[fits], room))
 
 
 def _batched(jobs: Sequence[Job], ends: Sequence[int], recorder: Recorder) -> Strip:

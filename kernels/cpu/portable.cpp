@@ -1,7 +1,6 @@
 // The portable version of the CPU kernel: 16-byte vectors, which become NEON on Arm, SSE2 on x86.
 #define VECTOR_BYTES 16
 #define HAS_FMA false
-#include "batch.h"
 #include "measure.h"
 #include "merge.h"
 #include "requantize.h"

@@ -45,7 +45,7 @@ def read_shards(files: Files, unread: Unread) -> dict[Key, Pieced]:
             f"{files.label()} has shards of pytorch_model.bin, but no {INDEX}. "
             "Finish the download or the copy, then run again."
         )
-    names, weight_map = indexed_shards(files, INDEX)
+    names, weight_map = indexed_shards(files, INDEX, files.document(INDEX))
     shards = {name: read_state(files, name, unread) for name in names}
     listed: dict[str, Sequence[Tensor]] = {
         name: [Tensor(".".join(key), one.dtype, one.shape) for key, one in state.items()]

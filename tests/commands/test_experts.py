@@ -1,24 +1,19 @@
-"""A run with folded experts must give the result of one that looks at every tensor."""
+"""Every command sees each expert of a layer, and not only the first."""
 
-import dataclasses
 import json
 import random
-import shutil
 
 import pytest
 import torch
 
 import fp8convert
 from fp8convert import Fp8ConvertError
-from fp8convert.formats.checkpoint import read_checkpoint
-from fp8convert.storage.folds import NO_FOLDS, Folds
 from fp8convert.storage.listing import read_listing
 from fp8convert.storage.sources import locate
 from tests.checkpoints import (
     CONFIG,
     INDEX,
     assert_quantized,
-    contents,
     edited,
     gaussian,
     load,
@@ -41,39 +36,6 @@ def experts(count=12, bias=False):
     return {name: gaussian(*shape, seed=at) for at, (name, shape) in enumerate(shapes.items())}
 
 
-def outcome(command, *arguments, **options):
-    try:
-        result = dataclasses.asdict(command(*arguments, **options))
-    except Fp8ConvertError as error:
-        return str(error)
-    for key in "findings", "structure", "warnings":  # later experts may come later
-        result[key] = sorted(map(str, result.get(key, ())))
-    return result | {"seconds": 0}
-
-
-@pytest.fixture
-def both_ways(monkeypatch):
-    def both_ways(command, *arguments, output=None, **options):
-        found = []
-        for fold in False, True:
-            with monkeypatch.context() as patch:
-                if not fold:
-                    patch.setattr(Folds, "find", lambda *_: NO_FOLDS)
-                if output:
-                    shutil.rmtree(output, ignore_errors=True)
-                result = outcome(command, *arguments, *filter(None, [output]), **options)
-                found.append((result, output and contents(output)))
-        assert found[0][0] == found[1][0]
-        assert found[0][1] == found[1][1]
-        return found[1][0]
-
-    return both_ways
-
-
-def folded_layers(folder):
-    return list(read_checkpoint(read_listing(locate(folder)), fold=True).folds.counts.values())
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -89,28 +51,30 @@ def folded_layers(folder):
     ],
     ids=str,
 )
-def test_every_command_gives_the_same(tmp_path, both_ways, options):
+def test_every_command_takes_experts_in_any_order(tmp_path, options):
     tensors = experts(bias="recipe" in options)
     tensors[LATER.replace("11", "3")].zero_()
     tensors[LATER.replace("11", "4")].fill_(0.25)
     tensors[LATER.replace("11", "5")][0] = 0
     names = random.Random(0).sample(list(tensors), len(tensors))
     src, out = save(tmp_path / "src", {n: tensors[n] for n in names}, 3), tmp_path / "out"
-    assert folded_layers(src) == [12, 12]
-    both_ways(fp8convert.plan, src, **{k: v for k, v in options.items() if k not in HOW})
-    assert both_ways(fp8convert.convert, src, output=out, **options)["written"]
-    assert both_ways(fp8convert.verify, out)["tensors_checked"] == len(tensors)
-    assert both_ways(fp8convert.verify, out, source=src)["tensors_checked"] == len(tensors)
-    assert both_ways(fp8convert.diff, src, out)["verdict"] == "bytes"
-    assert both_ways(fp8convert.diff, out, out, source=src)["ok"]
-    assert both_ways(fp8convert.dequantize, out, output=tmp_path / "back")["written"]
-    both_ways(fp8convert.diff, src, tmp_path / "back", level="close")
-    both_ways(fp8convert.convert, out, output=tmp_path / "again", requantize=True, scheme="mx")
-    both_ways(fp8convert.diff, out, tmp_path / "again")
-    both_ways(fp8convert.convert, src, output=tmp_path / "like", like=out)
+    planned = fp8convert.plan(src, **{k: v for k, v in options.items() if k not in HOW})
+    assert [tensor.name for tensor in planned.tensors] == [
+        tensor.name for tensor in read_listing(locate(src)).tensors
+    ]
+    assert fp8convert.convert(src, out, **options).written
+    for result in fp8convert.verify(out), fp8convert.verify(out, source=src):
+        assert result.tensors_checked == len(tensors)
+    assert fp8convert.diff(src, out).verdict == "bytes"
+    assert fp8convert.diff(out, out, source=src).ok
+    assert fp8convert.dequantize(out, tmp_path / "back").written
+    assert fp8convert.diff(src, tmp_path / "back").tensors_compared == len(tensors)
+    assert fp8convert.convert(out, tmp_path / "again", requantize=True, scheme="mx").written
+    assert fp8convert.diff(out, tmp_path / "again").tensors_compared == len(tensors)
+    assert fp8convert.convert(src, tmp_path / "like", like=out).written
 
 
-def test_a_batch_gives_the_references_bytes_and_the_index_that_json_gives(tmp_path, dst):
+def test_small_experts_get_the_references_bytes_and_the_index_that_json_gives(tmp_path, dst):
     tensors = experts()
     fp8convert.convert(save(tmp_path / "src", tensors, 2), dst, block="64x64")
     output, text = load(dst), (dst / INDEX).read_text()
@@ -141,16 +105,16 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_in_a_later_expert_is_found(tmp_path, dst, both_ways, fault):
+def test_a_fault_in_a_later_expert_is_found(tmp_path, dst, fault):
     src = save(tmp_path / "src", experts(bias=True), config=CONFIG | {"num_experts": 12})
     fp8convert.convert(src, dst, block="64x64")
     assert fp8convert.verify(dst, source=src).ok
     bad = edited(dst, tmp_path / "bad", FAULTS[fault])
     needs_source = fault in ("other codes", "a scale of 1")
-    assert both_ways(fp8convert.verify, bad)["ok"] == needs_source
-    assert not both_ways(fp8convert.verify, bad, source=src)["ok"]
-    assert not both_ways(fp8convert.diff, src, bad)["ok"]
-    assert not both_ways(fp8convert.diff, bad, dst)["ok"]
+    assert fp8convert.verify(bad).ok == needs_source
+    assert not fp8convert.verify(bad, source=src).ok
+    assert not fp8convert.diff(src, bad).ok
+    assert not fp8convert.diff(bad, dst).ok
 
 
 def test_a_nan_in_a_later_expert_of_the_source_is_named(tmp_path, dst):
@@ -160,17 +124,8 @@ def test_a_nan_in_a_later_expert_of_the_source_is_named(tmp_path, dst):
         fp8convert.convert(save(tmp_path / "src", tensors), dst)
 
 
-def test_only_layers_whose_experts_are_alike_are_folded(tmp_path):
-    odd = LATER.replace("11", "011"), LATER.replace("11", "13"), LATER.replace("up", "other")
-    for at, change in enumerate(
-        [{LATER: gaussian(64, 128).float()}, *({n: gaussian(4, 4)} for n in odd)]
-    ):
-        assert folded_layers(save(tmp_path / str(at), experts() | change)) == [12]
-
-
 @pytest.mark.parametrize("indent", [None, 2])
-def test_an_index_is_checked_in_every_piece(tmp_path, monkeypatch, indent):
-    monkeypatch.setattr("fp8convert.storage.index._PIECE_BYTES", 300)
+def test_every_entry_of_an_index_is_checked(tmp_path, indent):
     src = save(tmp_path / "src", experts(), 2)
     index = json.loads((src / INDEX).read_text()) | {"metadata": {}}
     (src / INDEX).write_text(text := json.dumps(index, indent=indent))
