@@ -15,6 +15,7 @@ from fp8convert.planning.card import has_gating_form
 from fp8convert.storage.documents import CARD, CONFIG, INDEX, MANIFEST, Document
 from fp8convert.storage.listing import read_listing
 from fp8convert.storage.local import LocalFiles
+from fp8convert.storage.migrations import read_manifest
 from fp8convert.storage.side_files import affects_loading, files_listed, is_weights, stray_files
 
 if TYPE_CHECKING:  # the Hub's client is slow to import, and `convert` imports this module
@@ -89,7 +90,7 @@ def upload(
     local, created = LocalFiles(path), not target.exists
     card = _checked_card(path, local, target, head)
     names = _verified_files(folder, local, report)
-    manifest = local.document(MANIFEST) if MANIFEST in local.sizes else {}
+    manifest = read_manifest(local)
     names = sorted({*names, *(files_listed(manifest) & local.sizes.keys())})
     if stray := stray_files(names, manifest):
         report.warn(

@@ -86,7 +86,9 @@ class _Watchdog:
 
     def __init__(self, ray: Any, cpus: int, gpus: int) -> None:
         self._ray, self._cpus, self._gpus = ray, cpus, gpus
-        self._need = f"{cpus} CPU{'s' * (cpus > 1)}{' and a GPU' * gpus}"
+        self._need = f"{cpus} CPUs" if cpus > 1 else f"{cpus} CPU"
+        if gpus:
+            self._need += " and a GPU"
         self._next_check = self.quiet_since = time.monotonic()
         self._no_node_since: float | None = None
 
@@ -123,8 +125,8 @@ class _Watchdog:
 
 
 def _hub_addresses(files: JoinedFiles) -> list["Addresses"]:
-    sources = (one for member in files.members for one in member.underlying())
-    return [one.addresses for one in sources if hasattr(one, "addresses")]
+    sources = (source for member in files.members for source in member.underlying())
+    return [source.addresses for source in sources if hasattr(source, "addresses")]
 
 
 def _login_for(files: JoinedFiles) -> "Login | None":

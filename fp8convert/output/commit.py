@@ -2,7 +2,7 @@
 
 Everything is written into a hidden folder inside it, and moves up only when all of it is complete.
 Until then no loader finds a model there, and an output that is being replaced stays as it was.
-`_Run.run` has the steps: lock the folder, inspect, begin, write, commit.
+`_FolderWriter.run` has the steps: lock the folder, inspect, begin, write, commit.
 """
 
 import os
@@ -16,20 +16,17 @@ from pathlib import Path
 
 from fp8convert.arguments import PathLike, output_path
 from fp8convert.errors import BadSource, Fp8ConvertError, explained, shortages_explained
-from fp8convert.messages import Progress, format_size, some
+from fp8convert.messages import Progress, some
 from fp8convert.output.cluster import Cluster, open_cluster
 from fp8convert.output.existing import (
-    EDITED,
     RECORD,
     ExistingOutput,
-    added_since,
     build_record,
     differences,
     digest_of,
     read_record,
-    upgraded,
 )
-from fp8convert.output.guards import commit_lock, folder_lock, refuse_links, refuse_overlap
+from fp8convert.output.guards import check_place, check_room, commit_lock, folder_lock
 from fp8convert.output.ranks import Rank, RankMark, parse_rank
 from fp8convert.output.staging import ExistingFiles, Staging, remove_files, remove_if_empty
 from fp8convert.planning.layout import Plan, gets_digest, render_manifest
@@ -72,12 +69,12 @@ class RunOptions:
     ) -> "RunOptions":
         if not os.fspath(dst):
             raise Fp8ConvertError("The destination is an empty string. Give a new or empty folder.")
-        ours = parse_rank(None if ray and rank == "auto" else rank, world_size, os.environ)
-        if ray and ours.count > 1:
+        this_rank = parse_rank(None if ray and rank == "auto" else rank, world_size, os.environ)
+        if ray and this_rank.count > 1:
             raise Fp8ConvertError("--ray spreads the work itself. Drop --rank and --world-size.")
-        asked = replace(parse_device(device), local_rank=ours.local)
+        asked = replace(parse_device(device), local_rank=this_rank.local)
         limits = parse_limits(threads, max_memory)
-        return cls(output_path(dst), asked, limits, overwrite, ours, ray)
+        return cls(output_path(dst), asked, limits, overwrite, this_rank, ray)
 
 
 @dataclass(frozen=True)
@@ -100,11 +97,11 @@ def write_output(
     else:
         opened = open_machine(files, Requirements.of(plan.files), options.device, options.limits)
     with shortages_explained(), opened as workers, explained(f"write to {options.folder}"):
-        refuse_overlap(options.folder, files.places(plan.source_files))
-        return _Run(plan, files, options, workers, progress).run()
+        check_place(options.folder, files.places(plan.source_files))
+        return _FolderWriter(plan, files, options, workers, progress).run()
 
 
-class _Run:
+class _FolderWriter:
     def __init__(
         self, plan: Plan, files: Files, options: RunOptions, workers: Workers, progress: Progress
     ) -> None:
@@ -127,8 +124,6 @@ class _Run:
 
     def run(self) -> Outcome:
         path, accepted = self._path, False
-        if os.path.lexists(path) and not path.is_dir():
-            raise Fp8ConvertError(f"{path} exists and is not a folder. Give a new or empty folder.")
         missing = list(takewhile(lambda folder: not folder.exists(), (path, *path.parents)))
         path.mkdir(parents=True, exist_ok=True)
         with folder_lock(path, self._shared), ExitStack() as stack:
@@ -151,16 +146,13 @@ class _Run:
     def _inspect(self) -> ExistingOutput:
         """Check that this run may use the folder, without changing anything in it."""
         overwrite = self._options.overwrite
-        refuse_links(self._hidden, self._path / EDITED)
-        existing = ExistingOutput(self._path)
-        existing.refuse_other_files({file.name for file in self._plan.files}, overwrite)
+        existing = ExistingOutput.for_run(self._path, self._plan, self._files, overwrite)
         self._old_manifest = _version_of(self._path / MANIFEST)
-        record = existing.record and upgraded(existing.record, self._files, self._record)
         if not overwrite:
-            existing.refuse_other_run(record, self._record)
-        elif record and self._shared and (found := differences(record, self._record)):
-            theirs = Staging.folder_for(self._hidden, record)
-            if self._rank.is_sibling_of(theirs, idle=self._idle):
+            existing.refuse_other_run(self._record)
+        elif existing.record and self._shared:
+            found = differences(existing.record, self._record)
+            if found and self._rank.is_sibling_of(existing.staging_folder(), idle=self._idle):
                 raise Fp8ConvertError(
                     f"Other ranks began another conversion in {self._path}: {some(found)}. Give "
                     f"every rank the same source and options, or remove {self._hidden} if an "
@@ -176,10 +168,10 @@ class _Run:
         if self._comparing or self._idle:
             return
         staging, record = self._staging, existing.record
-        if record and not differences(upgraded(record, self._files, self._record), self._record):
-            earlier = Staging.folder_for(self._hidden, record)  # an earlier release's name for it
-            if earlier.is_dir() and not staging.folder.exists():
-                earlier.rename(staging.folder)
+        earlier = existing.staging_folder()  # another release may have named it differently
+        is_this_run = record and not differences(record, self._record)
+        if is_this_run and earlier.is_dir() and not staging.folder.exists():
+            earlier.rename(staging.folder)
         resuming = bool(record) and staging.folder.is_dir()
         if not existing.finished:
             self._save_edits(existing, {})
@@ -190,27 +182,19 @@ class _Run:
             self._discard()
         staging.remove_unusable(self._shares[self._rank.index])
         if not (resuming and self._shared):  # otherwise another rank has checked the space
-            self._check_room(beside_another=existing.finished)
-        if record != self._record or not resuming:
+            needed = sum(file.size for file in self._pending(self._plan.files))
+            check_room(self._path, needed, beside_another=existing.finished)
+        if record != self._record or earlier != staging.folder or not resuming:
             self._write_record(files=[])
         staging.folder.mkdir(exist_ok=True)
         if self._shared:
             self._rank.check_in(staging.folder, RankMark.of(self._shares))
 
-    def _check_room(self, *, beside_another: bool) -> None:
-        needed = sum(file.size for file in self._pending(self._plan.files))
-        if needed > (free := shutil.disk_usage(self._path).free):
-            beside = ", beside the one that it replaces" if beside_another else ""
-            raise Fp8ConvertError(
-                f"The output needs {format_size(needed)}{beside}, and {self._path} has "
-                f"{format_size(free)} free. Free some space, or choose another disk."
-            )
-
     def _announce(self, existing: ExistingOutput) -> None:
         workers, progress = self._workers, self._progress
         progress.add(self._plan.notes)
-        if self._comparing and existing.manifest:
-            outdated = added_since(self._path, existing.manifest, self._plan)
+        if self._comparing:
+            outdated = existing.outdated_files(self._plan)
             self._exempt.update([CARD, *outdated])  # the card is the user's to edit
             if outdated:
                 progress.warn(
@@ -227,10 +211,10 @@ class _Run:
             return Outcome(self._workers, written=not self._comparing)
         # Comparing leaves no receipts, so rank 0 compares every file and reports the result.
         compares_all = self._comparing and rank.index == 0
-        mine = self._plan.files if compares_all else shares[rank.index]
-        pending = self._pending(mine)
+        share = self._plan.files if compares_all else shares[rank.index]
+        pending = self._pending(share)
         waiting = {file.name for file in pending}
-        done = [file for file in mine if file.sources and file.name not in waiting]
+        done = [file for file in share if file.sources and file.name not in waiting]
         if resumed := sum(file.source_bytes for file in done):
             self._progress.note(f"Resuming an earlier run, which finished {len(done)} files.")
         self._write(pending, self._target)
@@ -238,10 +222,7 @@ class _Run:
         if self._comparing:
             complete = compares_all
         elif not complete:
-            if rank.inferred and (absent := rank.never_started(self._staging.folder, shares)):
-                ranks = some(list(map(str, absent)))
-                self._progress.warn(f"Rank {ranks} never started, so this one takes over.")
-                self._write(self._pending([f for i in absent for f in shares[i]]), self._target)
+            self._take_over_absent_ranks()
             complete = self._commit()  # the files that were missing may be there by now
         if not complete and rank.count == 1:
             raise Fp8ConvertError(
@@ -251,6 +232,14 @@ class _Run:
         total, error = self._total()
         written, committed = not self._comparing, self._committed
         return Outcome(self._workers, written, complete, committed, resumed, error, total.dead)
+
+    def _take_over_absent_ranks(self) -> None:
+        rank, shares = self._rank, self._shares
+        if rank.inferred and (absent := rank.never_started(self._staging.folder, shares)):
+            ranks = some(list(map(str, absent)))
+            self._progress.warn(f"Rank {ranks} never started, so this one takes over.")
+            files = [file for index in absent for file in shares[index]]
+            self._write(self._pending(files), self._target)
 
     def _pending(self, files: Sequence[OutputFile]) -> list[OutputFile]:
         """Return the files that still have to be written or compared."""
@@ -274,19 +263,17 @@ class _Run:
         self._files.check_unchanged(self._plan.source_files)
         with commit_lock(self._path, needed=self._shared):
             record = read_record(self._hidden / RECORD)
-            ours = record is not None and {**record, "files": []} == self._record
+            is_this_run = record is not None and {**record, "files": []} == self._record
             if self._comparing:
                 # Remove a commit's leftovers, or staged work that would give this same output.
-                if not record or files_listed(record) or (ours and not self._shared):
+                if not record or files_listed(record) or (is_this_run and not self._shared):
                     self._discard()
                 return True
-            if self._shared and not ours:
+            if self._shared and not is_this_run:
                 self._check_that_another_rank_committed()
                 return True
             others = self._pending(self._plan.files)
-            if not (
-                all(map(self._staging.is_finished, others)) and self._compare_with_ours(others)
-            ):
+            if not (all(map(self._staging.is_finished, others)) and self._agrees_with(others)):
                 return False
             for file in self._plan.files:
                 if file.name not in self._totals and (totals := self._staging.totals(file)):
@@ -307,7 +294,7 @@ class _Run:
                 "or it was removed. Give every rank the same source and options, and run all again."
             )
 
-    def _compare_with_ours(self, others: Sequence[OutputFile]) -> bool:
+    def _agrees_with(self, others: Sequence[OutputFile]) -> bool:
         """Check the files that other ranks wrote from a copy of the source, or a different one.
 
         Only a full comparison can tell which. Return False if a file was replaced meanwhile.
@@ -356,8 +343,8 @@ class _Run:
     def _warn_of_other_files(self) -> None:
         """Warn of user files that --overwrite kept, as loaders may prefer them to the model's."""
         with suppress(OSError):  # the output is complete, so do not fail now
-            ours = {file.name for file in self._plan.files}
-            there = {path.name for path in self._path.iterdir()} - ours
+            written = {file.name for file in self._plan.files}
+            there = {path.name for path in self._path.iterdir()} - written
             if names := sorted(filter(affects_loading, there)):
                 self._progress.warn(
                     f"{self._path} also has {some(names)}, which loaders read and this conversion "

@@ -13,14 +13,14 @@ from itertools import islice
 from pathlib import Path
 
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.formats import FORMATS
-from fp8convert.formats.config import names_in, quantization_config
 from fp8convert.messages import some
 from fp8convert.model.mending import without_mtp
-from fp8convert.output.guards import LOCK_FILE
+from fp8convert.output.guards import LOCK_FILE, refuse_links
+from fp8convert.output.staging import Staging
 from fp8convert.planning.choices import INPUT_SCALES
-from fp8convert.planning.layout import FORMAT_VERSION, VERSION_1_CHOICES, Plan, gets_digest
-from fp8convert.storage.documents import CONFIG, INDEX, MANIFEST, STAGING, Document, parse_document
+from fp8convert.planning.layout import Plan, gets_digest
+from fp8convert.storage import migrations
+from fp8convert.storage.documents import CONFIG, MANIFEST, STAGING, Document, parse_document
 from fp8convert.storage.files import Files
 from fp8convert.storage.listing import LEAVE_OUT, SHARD
 from fp8convert.storage.side_files import files_listed, is_weights
@@ -29,7 +29,6 @@ from fp8convert.storage.writer import sync_folder
 RECORD = ".record.json"  # in STAGING; hidden, so that it cannot clash with an output file
 EDITED = ".fp8convert-edited"  # hidden, so that no loader, upload or conversion picks it up
 _HARMLESS = (STAGING, LOCK_FILE, EDITED, "lost+found", ".DS_Store")
-_SAME_MOMENT_NS = 100_000_000
 
 
 def build_record(plan: Plan, files: Files) -> Document:
@@ -38,50 +37,31 @@ def build_record(plan: Plan, files: Files) -> Document:
     return {**plan.manifest, "files": [], "source_files": fingerprints}
 
 
-def upgraded(record: Document, files: Files, ours: Document) -> Document:
-    """Replace an earlier release's stamps, which cover other files, with our fingerprints.
-
-    A stamp that no longer matches its file stays, so that the file counts as changed.
-    """
-    if not isinstance(recorded := record.get("source_files"), dict):
-        return record
-    changed = {
-        name: stamp
-        for name, stamp in recorded.items()
-        if name not in files.sizes or stamp != files.stamp(name)
-    }
-    if changed == recorded:
-        return record
-    return record | {"source_files": ours["source_files"] | changed}
-
-
 def read_record(path: Path) -> Document | None:
     """Read a record or a manifest. Return None if the file is missing or is neither."""
-    if not path.is_file():
-        return None
-    try:
-        record = parse_document(path.read_bytes(), str(path))
-    except Fp8ConvertError:
-        return None
-    match record:
-        case {"format_version": int(version)} if version > FORMAT_VERSION:
-            raise Fp8ConvertError(
-                f"{path} is in format {version}, from a newer fp8convert. Upgrade fp8convert."
-            )
-        case {"format_version": 1, "source": dict(), "choices": dict(choices), "files": list()}:
-            return record | {"choices": VERSION_1_CHOICES | choices}
+    match record := migrations.migrated(_read_stored(path), str(path)):
         case {"format_version": int(), "source": dict(), "choices": dict(), "files": list()}:
             return record
     return None
 
 
-def unfinished_format(folder: Path) -> str | None:
-    """Return the format of the conversion that was begun in the folder, if there is one."""
+def _read_stored(path: Path) -> Document:
+    with suppress(Fp8ConvertError):
+        return parse_document(path.read_bytes(), str(path)) if path.is_file() else {}
+    return {}
+
+
+def unfinished_choices(folder: Path) -> Document | None:
+    """Return the recorded choices of the conversion that was begun in the folder, if any."""
     with suppress(OSError):  # the commit reports it
         existing = ExistingOutput(folder)
         if existing.record and not existing.finished:
-            return existing.record["choices"].get("format") or None
+            return dict(existing.record["choices"])
     return None
+
+
+def unfinished_format(folder: Path) -> str | None:
+    return (unfinished_choices(folder) or {}).get("format") or None
 
 
 def _shown(part: Document, key: str) -> str:
@@ -99,39 +79,15 @@ def differences(earlier: Document, now: Document) -> list[str]:
         for key in now[part] | earlier[part]
         if key not in (INPUT_SCALES, LEAVE_OUT) and earlier[part].get(key) != now[part].get(key)
     ]
-    if not found and earlier["choices"].get(INPUT_SCALES) != now["choices"].get(INPUT_SCALES):
-        found = ["its input scales were calibrated on other weights, or on another kind of device"]
-    if not found and isinstance(stamps := earlier.get("source_files"), dict):
-        names = sorted(stamps.keys() | now["source_files"].keys())
-        found = [f"{n} has changed" for n in names if stamps.get(n) != now["source_files"].get(n)]
-    return found
-
-
-def added_since(folder: Path, manifest: Document, plan: Plan) -> list[str]:
-    """Return the plan's files that are missing or outdated because an earlier release ran.
-
-    Later releases name more modules in the skip list, copy more files with weights, and mend a
-    count of prediction layers that the source lacks.
-    """
-    new = [file.name for file in plan.files if file.name not in manifest["files"]]
-    parts = {name.partition("/")[0] for name in new if is_weights(name)}
-    added = [name for name in new if name.partition("/")[0] in parts and not SHARD.fullmatch(name)]
-    return added + [CONFIG] * _is_outdated(folder / CONFIG, plan)
-
-
-def _is_outdated(path: Path, plan: Plan) -> bool:
-    if not path.is_file():
-        return False
-    found, planned = path.read_bytes(), next(plan.files[-1].known)[1]
-    configs = [parse_document(data, str(path)) for data in (found, planned)]
-    lists = []
-    for config in configs:
-        quantization = quantization_config(config) or {}
-        keys = (key for format in FORMATS.values() for key in format.skip_keys)
-        lists.append({name for key in keys for name in names_in(quantization.pop(key, None)) or ()})
-    updated = without_mtp(configs[0])[0] if not without_mtp(configs[1])[1] else configs[0]
-    changed = repr(updated) != repr(configs[0]) or lists[0] != lists[1]
-    return changed and repr(updated) == repr(configs[1]) and lists[0] <= lists[1]
+    if found:
+        return found
+    if earlier["choices"].get(INPUT_SCALES) != now["choices"].get(INPUT_SCALES):
+        return ["its input scales were calibrated on other weights, or on another kind of device"]
+    before, after = earlier.get("source_files"), now["source_files"]
+    if not isinstance(before, dict):  # a manifest has none
+        return []
+    names = sorted(before.keys() | after.keys())
+    return [f"{name} has changed" for name in names if before.get(name) != after.get(name)]
 
 
 def digest_of(path: Path) -> str:
@@ -151,6 +107,33 @@ class ExistingOutput:
         self.record = read_record(path / STAGING / RECORD)
         self.finished = bool(self.manifest) and ((path / CONFIG).exists() or not self.record)
         self._written = files_listed(self.manifest) | files_listed(self.record)
+
+    @classmethod
+    def for_run(cls, path: Path, plan: Plan, files: Files, overwrite: bool) -> "ExistingOutput":
+        """Inspect the folder for a run of this plan, and refuse files that are in its way."""
+        refuse_links(path / STAGING, path / EDITED)
+        existing = cls(path)
+        existing._refuse_other_files({file.name for file in plan.files}, overwrite)
+        if existing.record:
+            fingerprints = build_record(plan, files)["source_files"]
+            existing.record = migrations.with_fingerprints(existing.record, files, fingerprints)
+        return existing
+
+    def staging_folder(self) -> Path:
+        """Return the unfinished run's staging folder. It is named after the record as stored."""
+        hidden = self._path.absolute() / STAGING
+        return Staging.folder_for(hidden, _read_stored(hidden / RECORD))
+
+    def outdated_files(self, plan: Plan) -> list[str]:
+        """Return the plan's files that an earlier release left out or wrote in another form."""
+        assert self.manifest
+        side_files = [file.name for file in plan.files if not file.is_shard]
+        outdated = migrations.files_left_behind(self.manifest, side_files)
+        if (path := self._path / CONFIG).is_file():
+            stored = parse_document(path.read_bytes(), str(path))
+            if migrations.is_earlier_config(stored, plan.config, without_mtp):
+                outdated.append(CONFIG)
+        return outdated
 
     def files(self) -> list[str]:
         """Return the files here that a conversion wrote. Only these are ever removed."""
@@ -193,11 +176,10 @@ class ExistingOutput:
             return [name for name in small if stats[name].st_mtime_ns > began]
         if isinstance(digests := self.manifest.get("digests"), dict):
             return [name for name in small if digest_of(folder / name) != digests.get(name)]
-        # Earlier releases recorded no digests, so go by the files' times.
-        others = [(folder / n).lstat() for n in names if n == MANIFEST or SHARD.fullmatch(n)]
-        return [n for n in small if n != INDEX and not _is_as_committed(stats[n], others)]
+        uneditable = [name for name in names if name == MANIFEST or SHARD.fullmatch(name)]
+        return migrations.edited_by_times(folder, small, uneditable)
 
-    def refuse_other_files(self, outputs: Collection[str], overwrite: bool) -> None:
+    def _refuse_other_files(self, outputs: Collection[str], overwrite: bool) -> None:
         """Refuse the user's own files, or with --overwrite those that would mix with the model."""
         others = self._others()
         if overwrite and self._written:
@@ -218,17 +200,18 @@ class ExistingOutput:
                 f"Move them away, {hint}or give a new or empty folder."
             )
 
-    def refuse_other_run(self, record: Document | None, ours: Document) -> None:
-        """Refuse a different conversion. `record` is this folder's record, after `upgraded`."""
-        theirs = self.manifest if self.finished else record
-        if theirs and (found := differences(theirs, ours)):
-            name, commit = map(theirs["source"].get, ("name", "revision"))
-            text = self.refusal(some(found))
-            if commit and not self.finished and commit != ours["source"]["revision"]:
-                text += f" To go on with it, read {name}@{commit}."
-            elif theirs["choices"].get("format") not in (None, ours["choices"].get("format")):
-                text += f" To leave it as it is, name its --format {theirs['choices']['format']}."
-            raise Fp8ConvertError(text)
+    def refuse_other_run(self, record: Document) -> None:
+        """Refuse a conversion that differs from the one with this record."""
+        earlier = self.manifest if self.finished else self.record
+        if not earlier or not (found := differences(earlier, record)):
+            return
+        name, commit = map(earlier["source"].get, ("name", "revision"))
+        text, format = self.refusal(some(found)), earlier["choices"].get("format")
+        if commit and not self.finished and commit != record["source"]["revision"]:
+            text += f" To go on with it, read {name}@{commit}."
+        elif format not in (None, record["choices"].get("format")):
+            text += f" To leave it as it is, name its --format {format}."
+        raise Fp8ConvertError(text)
 
     def refusal_of_file(self, name: str) -> str:
         return self.refusal(f"{name} is missing or differs from what the source gives now")
@@ -239,20 +222,6 @@ class ExistingOutput:
             f"{self._path} holds {kind} conversion that is not this one: {difference}. "
             "Add --overwrite to replace it, or give another folder."
         )
-
-
-def _is_as_committed(file: os.stat_result, others: list[os.stat_result]) -> bool:
-    """Return whether a file's times show that it is unchanged since the commit.
-
-    A commit writes all files, then renames them, which sets each ctime. An edit comes later. A
-    plain copy of the folder writes one file after another, so its times prove nothing.
-    """
-    written, renamed = max(s.st_mtime_ns for s in others), [s.st_ctime_ns for s in others]
-    return (
-        max(written, file.st_mtime_ns) < min(renamed)
-        and file.st_mtime_ns <= written + _SAME_MOMENT_NS
-        and file.st_ctime_ns <= max(renamed) + _SAME_MOMENT_NS
-    )
 
 
 def _contents(folder: Path, prefix: str = "") -> Iterator[str]:
@@ -268,4 +237,4 @@ def _contents(folder: Path, prefix: str = "") -> Iterator[str]:
 
 
 def _collides(name: str, outputs: Iterable[str]) -> bool:
-    return any(f"{name}/".startswith(f"{one}/") or one.startswith(f"{name}/") for one in outputs)
+    return any(f"{name}/".startswith(f"{out}/") or out.startswith(f"{name}/") for out in outputs)

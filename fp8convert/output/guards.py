@@ -1,4 +1,4 @@
-"""Keep a run from harming other files: locks, and checks for links and overlap with the source.
+"""Keep a run from harming other files: locks, and checks of the place that it writes to.
 
 Each lock ends with its process, so a killed run never blocks the next.
 """
@@ -6,11 +6,13 @@ Each lock ends with its process, so a killed run never blocks the next.
 import errno
 import fcntl
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fp8convert.errors import Fp8ConvertError, shortage
+from fp8convert.messages import format_size
 
 LOCK_FILE = ".fp8convert-lock"
 
@@ -75,8 +77,8 @@ def _lock(path: Path) -> int:
         os.close(fd)
 
 
-def refuse_overlap(path: Path, places: Iterable[tuple[str, Path]]) -> None:
-    """Refuse an output path that overlaps the source's `places` (see `Files.places`)."""
+def check_place(path: Path, places: Iterable[tuple[str, Path]]) -> None:
+    """Refuse an output path that overlaps the source's `places`, or that is not a folder."""
     target = Path(os.path.realpath(path))
     for link, place in places:
         if target.is_relative_to(place) or place.is_relative_to(target):
@@ -86,6 +88,17 @@ def refuse_overlap(path: Path, places: Iterable[tuple[str, Path]]) -> None:
                 f"{path} {'is' if place == target else relation} the source{through}, which is "
                 "never written to. Give a new folder outside it."
             )
+    if os.path.lexists(path) and not path.is_dir():
+        raise Fp8ConvertError(f"{path} exists and is not a folder. Give a new or empty folder.")
+
+
+def check_room(folder: Path, needed: int, *, beside_another: bool) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        beside = ", beside the one that it replaces" if beside_another else ""
+        raise Fp8ConvertError(
+            f"The output needs {format_size(needed)}{beside}, and {folder} has "
+            f"{format_size(free)} free. Free some space, or choose another disk."
+        )
 
 
 def refuse_links(*paths: Path | os.DirEntry[str]) -> None:

@@ -58,7 +58,7 @@ class Rank:
         self._mark_path(folder, self.index).write_text(f"{mark.plan} {mark.busy}\n")
 
     def _marks(self, folder: Path) -> dict[int, RankMark]:
-        """Return the marks for this world size, by rank. Skip earlier releases' empty marks."""
+        """Return the marks for this world size, by rank. An empty or torn one is skipped."""
         marks = {}
         for path in folder.glob(f".rank-*-of-{self.count}"):
             with suppress(ValueError):
@@ -76,9 +76,9 @@ class Rank:
             not idle or self.index < mark.busy for mark in marks.values()
         )
 
-    def disagreeing(self, folder: Path, ours: RankMark) -> list[int]:
+    def disagreeing(self, folder: Path, mark: RankMark) -> list[int]:
         marks = self._marks(folder)
-        return sorted(index for index in marks if index < ours.busy and marks[index] != ours)
+        return sorted(index for index in marks if index < mark.busy and marks[index] != mark)
 
     def never_started(self, folder: Path, shares: Sequence[Sequence[OutputFile]]) -> list[int]:
         """Wait a while, and return the ranks that have files to write but have not started."""

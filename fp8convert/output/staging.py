@@ -51,7 +51,7 @@ class Staging:
             return False
 
     def totals(self, file: OutputFile) -> Totals | None:
-        """Return the error totals in the file's receipt. Earlier releases recorded none."""
+        """Return the error totals in the file's receipt, or None if it has none."""
         try:
             return Totals.from_json(self.receipt_path(file).read_text().partition("\n")[0])
         except (FileNotFoundError, TypeError, ValueError):

@@ -4,15 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from fp8convert.messages import Note
-from fp8convert.storage.documents import CARD, CONFIG, MANIFEST, Document, render_document
+from fp8convert.storage.documents import (
+    CARD,
+    CONFIG,
+    MANIFEST,
+    Document,
+    parse_document,
+    render_document,
+)
 from fp8convert.storage.files import Origin
 from fp8convert.storage.listing import SHARD
+from fp8convert.storage.migrations import FORMAT_VERSION
 from fp8convert.stream.jobs import OutputFile, sources_of
 from fp8convert.stream.stats import AddedError
 
-FORMAT_VERSION = 2
-# Version 1 recorded only recipe, block, keep and quantize, and implied these.
-VERSION_1_CHOICES = {"scale_dtype": "fp32", "format": "fp8"}
 _MOST_DIGESTED_BYTES = 100_000_000  # the largest tokenizers have some 50 MB
 
 
@@ -54,6 +59,10 @@ class Plan:
         blanks = {f.name: "0" * 64 for f in (*files, last) if gets_digest(f.name, f.size)}
         size = len(render_manifest(manifest, blanks))
         return cls((*files, OutputFile(MANIFEST, size), last), manifest, tuple(notes))
+
+    @property
+    def config(self) -> Document:
+        return parse_document(b"".join(data for _, data in self.files[-1].known), CONFIG)
 
     @property
     def source_files(self) -> list[str]:

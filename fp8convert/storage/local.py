@@ -102,7 +102,10 @@ class LocalFiles(Files):
         return f"{size} bytes, sampled as {digest.hexdigest()[:16]}"
 
     def identity(self, name: str) -> str:
-        """Use the ctime, which no program can set, but not st_dev, which varies by machine."""
+        """Use the ctime, which no program can set, but not st_dev, which varies by machine.
+
+        Receipts store a digest of this text, so its form must not change.
+        """
         status = self._found[name]
         return f"{self._real / name}, {_stamp(status)}, {status.st_ino} {status.st_ctime_ns}"
 

@@ -36,6 +36,7 @@ from fp8convert.storage.hub.errors import (
     writing,
 )
 from fp8convert.storage.hub.files import HubFiles
+from fp8convert.storage.migrations import migrated
 from fp8convert.storage.side_files import files_listed
 
 _SHARD = re.compile(r"model(\.safetensors)?(-\d+-of-\d+)?\.safetensors")
@@ -61,7 +62,7 @@ def head_at(repo: str, commit: str) -> Branch:
     indexed = map(str, listed.values()) if isinstance(listed, dict) else ()
     known = {INDEX, *(name for name in indexed if name.endswith(".safetensors"))}
     shards = frozenset(name for name in files.sizes if name in known or _SHARD.fullmatch(name))
-    converted = files_listed(documents.get(MANIFEST, {}))
+    converted = files_listed(migrated(documents.get(MANIFEST, {}), files.label(MANIFEST)))
     return Branch(commit, files.entries, documents.get(CONFIG, {}), shards, converted)
 
 
