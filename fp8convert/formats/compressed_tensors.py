@@ -1,7 +1,7 @@
 """llm-compressor's format, `quant_method: compressed-tensors`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,13 +17,13 @@ from fp8convert.formats.config import (
     scheme_for,
 )
 from fp8convert.formats.encoding import Encoding
-from fp8convert.quant.schemes import CHANNEL, ELEMENTS, TENSOR, Scheme
+from fp8convert.quant.schemes import CHANNEL, E2M1, E4M3, TENSOR, Scheme
 from fp8convert.storage.documents import Document
 
 COMPRESSED_TENSORS = "compressed-tensors"
 _EVERY_LINEAR = "Linear"  # a target is a class, a module's name, or `re:` and an expression
 _E4M3 = {"num_bits": 8, "type": "float", "symmetric": True}
-_ELEMENTS = {element.bits: element.name for element in ELEMENTS.values()}
+_ELEMENTS = {8: E4M3, 4: E2M1}  # its config gives only the count of bits
 _FLOAT, _MIXED = "float-quantized", "mixed-precision"
 # By scheme, where it is not _FLOAT.
 _OWN_FORMATS = {
@@ -51,6 +51,14 @@ class CompressedTensorsFormat(Format):
             input_scale=inputs * static_inputs,
             scalar=self.tensor_scale_shape,
         )
+
+    def why_not(
+        self, dense: Collection[Scheme], experts: Collection[Scheme], head: Scheme | None = None
+    ) -> str | None:
+        for scheme in filter(None, (*dense, *experts, head)):
+            if scheme.element not in _ELEMENTS.values():
+                return f"it has no {scheme.element.name} weights"
+        return None
 
     def read(self, document: Document) -> QuantConfig | None:
         listed, groups = document.get("config_groups"), []
@@ -157,7 +165,7 @@ def _scheme_of(group: Any, format: object) -> Scheme | None:
         "tensor_group": by_group if weights["num_bits"] == 4 else None,
     }
     format = group.get("format") if format == _MIXED else format
-    element = _ELEMENTS[weights["num_bits"]]
+    element = _ELEMENTS[weights["num_bits"]].name
     return scheme_for(element, blocks.get(strategy), format == _OWN_FORMATS["mx"])
 
 

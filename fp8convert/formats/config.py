@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -102,9 +102,14 @@ class Format(ABC):
             scalar=self.tensor_scale_shape,
         )
 
+    def why_not(
+        self, dense: Collection[Scheme], experts: Collection[Scheme], head: Scheme | None = None
+    ) -> str | None:
+        """Return why we cannot write a config for these schemes, as a clause about the format."""
+        return None if self.writable else "only --like writes it"
+
     def describes(self, dense: Scheme | None, experts: Scheme | None) -> bool:
-        """Return whether we can write a config for these schemes. None stands for bf16."""
-        return self.writable
+        return not self.why_not([dense] if dense else [], [experts] if experts else [])
 
     def has_activations(self, scheme: Scheme, static: bool) -> bool:
         """Return whether we can write this scheme with, or without, calibrated input scales."""

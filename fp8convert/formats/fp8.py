@@ -1,6 +1,6 @@
 """DeepSeek's convention, `quant_method: fp8`, and its variants for MXFP8 and for FP4 experts."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from fp8convert.formats.config import (
     DYNAMIC,
@@ -12,6 +12,7 @@ from fp8convert.formats.config import (
     QuantConfig,
     block_in,
     names_in,
+    scheme_for,
 )
 from fp8convert.formats.encoding import Encoding
 from fp8convert.quant.schemes import BLOCK_FP8, MXFP4, NVFP4, SCHEMES, TENSOR, Scheme
@@ -37,18 +38,27 @@ class Fp8Format(Format):
             return super().encoding(scheme, static_inputs)
         return Encoding(scheme, "weight_scale_inv")
 
-    def describes(self, dense: Scheme | None, experts: Scheme | None) -> bool:
-        if dense and experts and experts.plain == MXFP4:
-            return dense.is_block
-        schemes = {scheme.plain for scheme in (dense, experts) if scheme}
-        return len(schemes) < 2 and not any(scheme.element.packed for scheme in schemes)
+    def why_not(
+        self, dense: Collection[Scheme], experts: Collection[Scheme], head: Scheme | None = None
+    ) -> str | None:
+        schemes = {scheme.plain for scheme in (*dense, head) if scheme}
+        routed = {scheme.plain for scheme in experts}
+        # One key says that all quantized experts are MXFP4.
+        if not (routed == {MXFP4} and any(scheme.is_block for scheme in schemes)):
+            schemes |= routed
+        if len(schemes) > 1:
+            names = " and ".join(sorted(map(str, schemes)))
+            return f"its config has one scheme for all weights, and these have {names}"
+        if any(scheme.element.packed for scheme in schemes):
+            return "its only FP4 is mxfp4 in all routed experts, with the block scheme in the rest"
+        return None
 
     def read(self, document: Document) -> QuantConfig | None:
         size, method = document.get("weight_block_size"), document.get("quant_method")
         if method == _METHODS["mx"] or size is None:
             scheme = SCHEMES["tensor" if method == FP8 else "mx"]
         elif block := block_in(size):
-            scheme = BLOCK_FP8.with_block(block)
+            scheme = scheme_for(str(document.get("fmt")), block) or BLOCK_FP8.with_block(block)
         else:
             return None
         lists = (names_in(document.get(key)) for key in self.skip_keys)

@@ -1,7 +1,7 @@
 """NVIDIA ModelOpt's format, `quant_method: modelopt`."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from fp8convert.formats.config import (
     DYNAMIC,
@@ -48,9 +48,14 @@ class ModelOptFormat(Format):
             return usual._replace(grid="padded")
         return usual._replace(grid="flat") if scheme.block == CHANNEL else usual
 
-    def describes(self, dense: Scheme | None, experts: Scheme | None) -> bool:
-        """Its blocks are 128x128."""
-        return all(one.plain == SCHEMES[one.name] for one in (dense, experts) if one)
+    def why_not(
+        self, dense: Collection[Scheme], experts: Collection[Scheme], head: Scheme | None = None
+    ) -> str | None:
+        named = {SCHEMES[name] for name, _ in _ALGOS.values()}
+        for scheme in filter(None, (*dense, *experts, head)):
+            if scheme.plain not in named:
+                return f"it has no quant_algo for {scheme} weights"
+        return None
 
     def has_activations(self, scheme: Scheme, static: bool) -> bool:
         """Its per-tensor FP8 is always static."""

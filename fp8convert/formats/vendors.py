@@ -1,5 +1,7 @@
 """Formats that one maker uses for one scheme: Meta's fbgemm, Mistral's own, and gpt-oss's."""
 
+from collections.abc import Collection
+
 from fp8convert.formats.config import (
     DYNAMIC,
     ROUTED_EXPERTS,
@@ -63,8 +65,12 @@ class GptOssFormat(Format):
     def encoding(self, scheme: Scheme, static_inputs: bool = False) -> Encoding:
         return Encoding(scheme, "weight_scales", BLOCKS)
 
-    def describes(self, dense: Scheme | None, experts: Scheme | None) -> bool:
-        return not dense and experts is not None and experts.plain == MXFP4
+    def why_not(
+        self, dense: Collection[Scheme], experts: Collection[Scheme], head: Scheme | None = None
+    ) -> str | None:
+        if dense or head or {scheme.plain for scheme in experts} != {MXFP4}:
+            return "it holds mxfp4 experts, with all else in bf16"
+        return None
 
     def read(self, document: Document) -> QuantConfig | None:
         group = Group(MXFP4, (ROUTED_EXPERTS,), every_linear=False, activations=UNQUANTIZED)

@@ -10,6 +10,7 @@ _VALUE_OF_CODE = torch.arange(256, dtype=torch.uint8).view(FP8).float()  # faste
 _VALUE_OF_NIBBLE = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _INPUT_SCALE = re.compile(r"\.(w\d+_)?input_(global_)?scale$")
 UNLOADED = "unloaded"
+MIXED = "mixed"  # in place of a block, where each weight has its own
 STATIC_SCALE = 0.125  # of every FP8 input in a sweep; tiny models' inputs stay far under 56
 
 
@@ -20,10 +21,19 @@ def poison(model):
             parameter.data.fill_(torch.nan)
 
 
+def _block_by_shape(values, scales):
+    """The blocks of a mix are 128x128 or 1x32. None stands for a scale to a row or to a module."""
+    if scales.ndim < values.ndim or scales.shape[-1] == scales.shape[-2] // values.shape[-2] == 1:
+        return None
+    return (1, 32) if scales.shape[-2] == values.shape[-2] else (128, 128)
+
+
 def dequantized(codes, scales, block, widths=None):
     """`widths` are the rows of each module in a fused one, which has a scale for each."""
     values = _VALUE_OF_CODE[codes.view(torch.uint8).int()]
     scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+    if block == MIXED:
+        block = _block_by_shape(values, scales)
     if block is None:
         scales = scales.reshape(*values.shape[:-2], -1)
         rows, parts = values.shape[-2], scales.shape[-1]
