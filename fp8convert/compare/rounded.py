@@ -37,7 +37,10 @@ def as_converted(source: Checkpoint, converted: Checkpoint) -> Checkpoint:
         file = f"{_ROUNDED}{start}{tensor.file}"
         return tensor._replace(dtype="BF16", offset=2 * index, file=file)
 
-    return replace(source, tensors={name: rounded(t) for name, t in source.tensors.items()})
+    parameters = {
+        name: p._replace(tensor=rounded(p.tensor)) for name, p in source.parameters.items()
+    }
+    return replace(source, parameters=parameters)
 
 
 class RoundingFiles(JoinedFiles):

@@ -20,7 +20,7 @@ from fp8convert.formats import (
 from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
 from fp8convert.formats.config import EXPERT_DTYPE, STATIC, QuantConfig, quantization_config
 from fp8convert.formats.fp8 import FP8
-from fp8convert.formats.joining import fault_of, schemes_of, take_codes
+from fp8convert.formats.joining import fault_of, take_codes, with_schemes
 from fp8convert.messages import Note
 from fp8convert.model.names import experts_module, is_later_expert, is_table, module_of
 from fp8convert.model.rules import Rules, check_rules, clean_names, unwrapped
@@ -58,17 +58,38 @@ class Checkpoint:
     listing: Listing
     config: Document
     rules: Rules
-    tensors: Mapping[str, Tensor]  # all but the scales, under the names that loaders expect
+    # Each tensor with its scales, if it has any, under the name that loaders expect.
+    parameters: Mapping[str, Parameter]
     quantization: Document | None  # the `quantization_config`, or what stands in for it
-    # The next five are keyed by the name in `tensors`, where FP4 weights are as in `Parameter`.
-    scales: Mapping[str, Tensor]
-    schemes: Mapping[str, Scheme]  # of each tensor of codes
-    fused: Mapping[str, Fused]
-    global_scales: Mapping[str, Tensor]
-    stored: Mapping[str, Tensor]
     renamed: Mapping[str, str] = field(default_factory=dict)  # by the stored name
     misshapen: Mapping[str, str] = field(default_factory=dict)  # fused experts, and what is wrong
     base: "Checkpoint | None" = None  # the model before an adapter was merged, as bf16, into it
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """All but the scales. FP4 weights are as `Parameter.tensor` has them."""
+        return {name: parameter.tensor for name, parameter in self.parameters.items()}
+
+    @cached_property
+    def schemes(self) -> dict[str, Scheme]:
+        """The scheme of each quantized weight."""
+        return {name: p.scheme for name, p in self.parameters.items() if p.scheme}
+
+    @cached_property
+    def fused(self) -> dict[str, Fused]:
+        return {name: p.fused for name, p in self.parameters.items() if p.fused}
+
+    @cached_property
+    def scales(self) -> dict[str, Tensor]:
+        return {name: p.scales for name, p in self.parameters.items() if p.scales}
+
+    @cached_property
+    def global_scales(self) -> dict[str, Tensor]:
+        return {name: p.global_scale for name, p in self.parameters.items() if p.global_scale}
+
+    @cached_property
+    def stored(self) -> dict[str, Tensor]:
+        return {name: p.stored for name, p in self.parameters.items() if p.stored}
 
     @property
     def unmerged(self) -> "Checkpoint":
@@ -97,7 +118,7 @@ class Checkpoint:
 
     @cached_property
     def quantized(self) -> list[Tensor]:
-        return [self.tensors[name] for name in self.schemes]
+        return [parameter.tensor for parameter in self.parameters.values() if parameter.scheme]
 
     @cached_property
     def linears(self) -> list[str]:
@@ -133,9 +154,9 @@ class Checkpoint:
         tables = ((name, scheme) for name, scheme in self.schemes.items() if is_table(name))
         return {name for name, one in tables if one.shared or one.plain != self.scheme.plain}
 
-    @property
+    @cached_property
     def has_fp4(self) -> bool:
-        return bool(self.stored)
+        return any(parameter.stored for parameter in self.parameters.values())
 
     @cached_property
     def experts_layout(self) -> str | None:
@@ -154,13 +175,8 @@ class Checkpoint:
         return str((self.quantization or {})["quant_method"]) if unread else None
 
     def parameter(self, tensor: Tensor) -> Parameter:
-        name = tensor.name
-        scales, scheme, fused = self.scales.get(name), self.schemes.get(name), self.fused.get(name)
-        if not self.stored:
-            return Parameter(tensor, scales, scheme, fused)
-        return Parameter(
-            tensor, scales, scheme, fused, self.global_scales.get(name), self.stored.get(name)
-        )
+        found = self.parameters.get(tensor.name, Parameter(tensor))
+        return found if found.tensor is tensor else found._replace(tensor=tensor)
 
     def input_scale(self, name: str) -> Tensor | None:
         """Return the static scale of a weight's inputs. Fused experts may have one for each."""
@@ -172,22 +188,13 @@ class Checkpoint:
         """Those of `linears` that are FP8, and whose inputs the config says have a static scale."""
         if not (config := self.quant_config) or STATIC not in config.activations:
             return []
-        fp8 = (name for name in self.linears if name not in self.stored)
+        fp8 = (name for name in self.linears if not self.parameters[name].stored)
         return [name for name in fp8 if config.group_of(module_of(name)).activations == STATIC]
 
     def with_parameters(self, parameters: Iterable[Parameter], config: Document) -> "Checkpoint":
-        named = {one.tensor.name: one for one in parameters}.items()
-        return replace(
-            self,
-            config=config,
-            quantization=quantization_config(config),
-            tensors={name: one.tensor for name, one in named},
-            scales={name: one.scales for name, one in named if one.scales},
-            schemes={name: one.scheme for name, one in named if one.scheme},
-            fused={name: one.fused for name, one in named if one.fused},
-            global_scales={name: one.global_scale for name, one in named if one.global_scale},
-            stored={name: one.stored for name, one in named if one.stored},
-        )
+        named = {parameter.tensor.name: parameter for parameter in parameters}
+        quantization = quantization_config(config)
+        return replace(self, config=config, quantization=quantization, parameters=named)
 
     def model_tensors(self) -> list[Tensor]:
         """Return the tensors that the bf16 model has too."""
@@ -200,9 +207,10 @@ class Checkpoint:
     def faults(self) -> dict[str, str]:
         """The weights that cannot be read, each with a sentence that says why."""
         faults = dict(self.misshapen)
-        for name, tensor in self.tensors.items():
-            if name in self.schemes:
-                if fault := fault_of(self.parameter(tensor)):
+        for name, parameter in self.parameters.items():
+            tensor = parameter.tensor
+            if parameter.scheme:
+                if fault := fault_of(parameter):
                     faults[name] = fault
             elif tensor.dtype.startswith("F8_E5M2") or tensor.dtype.endswith("FNUZ"):
                 faults[name] = f"{name} is {tensor.dtype}, and only e4m3fn can be read."
@@ -214,7 +222,8 @@ class Checkpoint:
         for name in self.tensors:
             found = "_scale" in name and _SCALE_NAME.fullmatch(name)
             if found and ((weight := found[1]).endswith(".weight") or weight in self.tensors):
-                what = "a second scale" if weight in self.scales else "the scale of no FP8 weight"
+                has_one = weight in self.parameters and self.parameters[weight].scales
+                what = "a second scale" if has_one else "the scale of no FP8 weight"
                 stray[name] = f"{name} is {what}."
         return stray
 
@@ -230,7 +239,7 @@ class Checkpoint:
 
     def can_split_experts(self) -> bool:
         """Return True if no block of fused experts holds rows of both gate and up."""
-        stacks = (self.parameter(self.tensors[name]) for name in self.fused if name in self.schemes)
+        stacks = (self.parameters[name] for name in self.fused)
         return all(
             len(one.fused.parts) == 1
             or ((rows := one.scheme.block.rows) > 0 and not one.shape[0] // 2 % rows)
@@ -254,31 +263,29 @@ def read_checkpoint(listing: Listing, own_rules: Document | None = None) -> Chec
     tensors = {tensor.name: tensor for tensor in stored}
     quantization = find_quantization(listing)
     quant_config = read_quant_config(quantization, listing.config.get(EXPERT_DTYPE))
-    codes = take_codes(tensors, quant_config)
+    codes = {found.tensor.name: found for found in take_codes(tensors, quant_config)}
     if sign := foreign_layout(tensors.values(), quantization):
         raise Fp8ConvertError(
             f"{name} is already quantized, in a layout that is not understood: {sign}. Give an "
             "FP8, FP4 or bf16 checkpoint, or use the tool that made this one."
         )
-    fused, misshapen = {}, {}
+    parameters = {name: codes.get(name) or Parameter(tensor) for name, tensor in tensors.items()}
+    misshapen = {}
     for tensor in (tensor for tensor in tensors.values() if len(tensor.shape) == 3):
         try:
-            if layout := as_fused(tensor, rules, tensors):
-                fused[tensor.name] = layout
+            fused = as_fused(tensor, rules, tensors)
+            parameters[tensor.name] = parameters[tensor.name]._replace(fused=fused)
         except Fp8ConvertError as error:
             misshapen[tensor.name] = str(error)
-    codes = [one._replace(fused=fused.get(one.tensor.name)) for one in codes] if fused else codes
+    parameters |= with_schemes(
+        [parameters[name] for name in codes], quant_config, rules.architecture
+    )
     return Checkpoint(
         listing,
         listing.config,
         rules,
-        tensors,
+        parameters,
         quantization,
-        {one.tensor.name: one.scales for one in codes if one.scales},
-        schemes_of(codes, quant_config, rules.architecture),
-        fused,
-        {one.tensor.name: one.global_scale for one in codes if one.global_scale},
-        {one.tensor.name: one.stored for one in codes if one.stored},
         renamed,
         misshapen,
         listing.base if isinstance(listing, MergedListing) else None,
@@ -320,16 +327,15 @@ def is_of_activations(name: str) -> bool:
 
 def sample_scales(files: Files, model: Checkpoint) -> Floats:
     """Return a fixed sample of FP8's nonzero scales: the config's label may be missing or wrong."""
-    names = [name for name, scales in model.scales.items() if scales.size]
-    names = [
-        name
-        for name in names
-        if not (name in model.stored or is_table(name) or is_later_expert(name))
+    candidates = [
+        (scales, scheme)
+        for name, (_, scales, scheme, _, _, stored) in model.parameters.items()
+        if scales and scheme and scales.size
+        if not (stored or is_table(name) or is_later_expert(name))
     ]
     found = [np.empty(0, np.float32)]
-    for name in random.Random(0).sample(names, min(len(names), 8)):
-        row = Matrix.flat(model.scales[name])
-        bits = read_matrix(files, row.tile(0, 0, 1, min(row.cols, 4096)))
-        found.append(model.schemes[name].widen(bits)[0])
+    for tensor, scheme in random.Random(0).sample(candidates, min(len(candidates), 8)):
+        row = Matrix.flat(tensor)
+        found.append(scheme.widen(read_matrix(files, row.tile(0, 0, 1, min(row.cols, 4096))))[0])
     scales = np.concatenate(found)
     return np.asarray(scales[scales != 0])

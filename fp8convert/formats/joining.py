@@ -98,16 +98,16 @@ def _as_fp4(
     return tensor._replace(name=name, dtype=E2M1.dtype, shape=shape) if declared or fits else None
 
 
-def schemes_of(
+def with_schemes(
     parameters: Sequence[Parameter], config: QuantConfig | None, model: Architecture
-) -> dict[str, Scheme]:
+) -> dict[str, Parameter]:
     """FP4's tensors show its scheme. FP8's is the config's, or else the first usual one to fit."""
     fp8 = [one for one in parameters if one.scales and not one.stored]
     declared = config and any(not group.scheme.element.packed for group in config.groups)
     usual = (
         BLOCK_FP8 if declared else _first_fitting([p for p in fp8 if not is_table(p.tensor.name)])
     )
-    schemes = {}
+    joined = {}
     for one in parameters:
         name, scales = one.tensor.name, one.scales
         scheme = config.group_of(module_of(name)).scheme if config else usual
@@ -121,8 +121,9 @@ def schemes_of(
                 scheme = _first_fitting([one], scheme)
             elif scales and name.endswith(".qkv_proj.weight"):
                 scheme = _with_slabs(one, scheme, model)
-        schemes[name] = _as_stored(scheme, one.tensor.dtype, scales.dtype if scales else "")
-    return schemes
+        scheme = _as_stored(scheme, one.tensor.dtype, scales.dtype if scales else "")
+        joined[name] = Parameter(one.tensor, scales, scheme, *one[3:])
+    return joined
 
 
 def _first_fitting(parameters: Sequence[Parameter], otherwise: Scheme = BLOCK_FP8) -> Scheme:

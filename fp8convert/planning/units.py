@@ -83,7 +83,8 @@ class Outputs:
         if output.global_scale or not (like and (theirs := like.input_scale(name))):
             return ours
         # Where FP8 weights are stored as the reference's are, so are their inputs' scales.
-        alike = name in like.scales and like.scales[name][:3] == output.scales[:3]
+        scales = like.parameter(output.tensor).scales
+        alike = scales and scales[:3] == output.scales[:3]
         fits = theirs.dtype in ("F32", "BF16") and prod(theirs.shape) in (1, prod(shape))
         return Tensor(*theirs[:3]) if alike and fits else ours
 
