@@ -1,39 +1,38 @@
 """Globs and regular expressions that select tensors, from users, rules and checkpoints.
 
-Some expressions would backtrack for years. `re` has no time limit and no thread can stop it, so a
-match whose work is not known to be small runs in a child process, with a limit on its CPU time.
+Some expressions would backtrack for years. `re` has no time limit, so the `regex` package matches
+them. Engines use `re`, so it is made to give the answers of `re`, and to be slow where that is.
 """
 
-import json
 import re
-import subprocess
-import sys
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import cached_property
 from itertools import chain, islice
-from pathlib import Path
-from typing import Generic, TypeVar
+from math import prod
+from time import thread_time
+from typing import Any, Generic, TypeVar
 
-from fp8convert.errors import Fp8ConvertError, explained
+from fp8convert.errors import Fp8ConvertError
 from fp8convert.messages import some
 from fp8convert.model.names import is_later_expert
 
 _BRACES = re.compile(r"\{([^{},]*,[^{}]*)\}")
 _MOST_ALTERNATIVES = 1000
 _TIED_HEAD = "lm_head.weight"
-_LAST_INDEX = re.compile(r"(.*\.)(0|[1-9][0-9]{0,8})(\..*|)", re.DOTALL)
-_BATCH = 128  # names that differ only in their last index, as the experts of a layer do
-_LONGEST_IN_BATCH = 500
+_LONGEST_INDEXED = 500  # characters of an expression
 # Without a digit, a named character or a backreference, an expression treats all digits alike.
 _TELLS_DIGITS_APART = re.compile(r"\d|\\N|\(\?P=")
 _TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_CHILD = Path(__file__).with_name("regexes_child.py")
-_MOST_STEPS = 10**7  # an upper bound (`_longest_safe_name`); real matches take far fewer
-# Steps cannot be counted with a repeated group, flags, lookarounds, comments or backreferences.
-_UNBOUNDED = re.compile(r"\)[*+{]|\(\?(?!:)|\\\d")
+# CPU time, so a busy machine changes nothing. An ordinary match takes a few microseconds.
+_SECONDS_FOR_A_MATCH, _MOST_SECONDS_SAVED = 1e-4, 0.5
+_TOO_SLOW = "is a regular expression that takes far too long"
+# The group has what is plain text to `re`, and to `regex` may start `{e<=1}` or `[:alpha:]`.
+_ONLY_REGEX_READS = re.compile(r"\\N\{|\\.|\{[0-9]*,?[0-9]*\}|(\{|(?<=\[):)", re.DOTALL)
+# This never matches. Its fuzzy part turns off the shortcuts with which `regex` would answer
+# `(.*)*z` at once, while an engine hangs on it.
+_NO_SHORTCUTS = r"|\b\B(?:a){e<=1}"
+_REPEAT = re.compile(r"\\.|(\)\s*)?(?:\{([0-9]+)|(\+))", re.DOTALL)
+_MOST_UNROLLED = 100_000  # characters, each of which takes some 300 bytes
 _NUMBER, _MOST_DIGITS = re.compile("[0-9]+"), 4
 _INDEX = re.compile("(?<![0-9A-Za-z])[0-9]+")  # and not the digit of `w1`, which many share
 _HIDES_DIGITS = re.compile(r"\\[0-9xuUN]|#")  # in a character's code, or in a comment
@@ -80,7 +79,7 @@ def _numbers_in(pattern: str) -> list[str]:
     """Return runs of digits that every match contains. In doubt, return none."""
     if not pattern.startswith("re:"):
         return _INDEX.findall(re.split(r"[\[{]", pattern)[0])
-    if len(pattern) > _LONGEST_IN_BATCH or _HIDES_DIGITS.search(pattern):
+    if len(pattern) > _LONGEST_INDEXED or _HIDES_DIGITS.search(pattern):
         return []
     text = re.sub(r"\[\^?\]?[^\]]*\]", ".", re.sub(r"\\.", ".", pattern))
     while "(" in text and (flatter := re.sub(r"\([^()]*\)", ".", text)) != text:
@@ -98,7 +97,7 @@ class Patterns:
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self.patterns = tuple(patterns)
-        sources = {one: one[3:] for one in self.patterns if one.startswith("re:")}
+        sources = {entry: entry[3:] for entry in self.patterns if entry.startswith("re:")}
         self._regexes = Regexes(sources) if sources else None
         globs = (
             f".{glob[1:]}.*" if glob.startswith("^") else f"*.{glob}.*"
@@ -137,7 +136,7 @@ def _expand(pattern: str) -> Iterator[str]:
     while waiting:
         if found := _BRACES.search(glob := waiting.pop()):
             choices = reversed(found[1].split(",")[:_MOST_ALTERNATIVES])
-            waiting += (glob[: found.start()] + one + glob[found.end() :] for one in choices)
+            waiting += (glob[: found.start()] + choice + glob[found.end() :] for choice in choices)
         else:
             yield glob
 
@@ -197,88 +196,65 @@ class Regexes:
 
     def __init__(self, by_entry: Mapping[str, str]) -> None:
         """`by_entry` maps each config entry to the expression that was made from it."""
-        self._all = [
-            (entry, compiled(entry, source), _longest_safe_name(source))
-            for entry, source in by_entry.items()
-        ]
-        self._index = ByNumbers((f"re:{row[1].pattern}", row) for row in self._all)
+        self._index = ByNumbers(
+            (f"re:{source}", (entry, compiled(entry, source))) for entry, source in by_entry.items()
+        )
         self._digits_alike = not any(map(_TELLS_DIGITS_APART.search, by_entry.values()))
         self._by_shape: dict[bytes, bool] = {}
-        self._answers: dict[tuple[str, int, str], str] = {}  # a digit for each name of a batch
+        self._seconds_left = _MOST_SECONDS_SAVED
 
     def __call__(self, name: str) -> bool:
-        risky = False
-        for _, pattern, longest in self._index.candidates(name):
-            if len(name) > longest:
-                risky = True
-            elif pattern.match(name):
-                return True
-        return risky and self._in_child(name)
+        if not self._digits_alike:
+            return self._any_matches(name)
+        shape = name.encode(errors="surrogatepass").translate(_TO_ZERO)  # all experts share a few
+        if shape not in self._by_shape:
+            self._by_shape[shape] = self._any_matches(name)
+        return self._by_shape[shape]
 
-    def _in_child(self, name: str) -> bool:
-        """A question costs as much as fifty matches, so each answer must serve many names."""
-        if self._digits_alike:
-            shape = name.encode(errors="surrogatepass").translate(_TO_ZERO)
-            if shape not in self._by_shape:
-                self._by_shape[shape] = self._ask([name]) == "1"
-            return self._by_shape[shape]
-        found = _LAST_INDEX.fullmatch(name) if len(name) <= _LONGEST_IN_BATCH else None
-        batch, at = divmod(int(found[2]), _BATCH) if found else (-1, 0)
-        key = (found[1], batch, found[3]) if found else (name, batch, "")
-        if key not in self._answers:
-            indices = range(batch * _BATCH, (batch + 1) * _BATCH)
-            names = [f"{key[0]}{index}{key[2]}" for index in indices] if found else [name]
-            self._answers[key] = self._ask(names)
-        return self._answers[key][at] == "1"
+    def _any_matches(self, name: str) -> bool:
+        candidates = self._index.candidates(name)
+        return any(self._matches(entry, pattern, name) for entry, pattern in candidates)
 
-    def _ask(self, question: list[str]) -> str:
-        with explained("match a regular expression in a child process"):
-            assert self._child.stdout
-            _send(self._child, question)
-            answer = json.loads(self._child.stdout.readline() or "null")
-        if answer is None:
-            raise Fp8ConvertError("The process that matches regular expressions ended. Run again.")
-        if not isinstance(answer, str):
-            raise BadRegex(self._all[answer][0], "is a regular expression that takes far too long")
-        return answer
-
-    @cached_property
-    def _child(self) -> "subprocess.Popen[str]":
-        command, pipe = [sys.executable, "-I", "-S", str(_CHILD)], subprocess.PIPE
-        child = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True
-        )
-        weakref.finalize(self, _end, child)
-        _send(child, [pattern.pattern for _, pattern, _ in self._all])
-        return child
+    def _matches(self, entry: str, pattern: Any, name: str) -> bool:
+        """All matches share one budget, or a slow expression could take minutes over many names."""
+        left = min(max(self._seconds_left, 0) + _SECONDS_FOR_A_MATCH, _MOST_SECONDS_SAVED)
+        deadline = thread_time() + left
+        while left > 0:
+            try:
+                return bool(pattern.match(name, timeout=left, concurrent=False))
+            except TimeoutError:
+                continue  # the timeout also counts other threads' time, so some may be left
+            except MemoryError:
+                break
+            finally:
+                left = self._seconds_left = deadline - thread_time()
+        raise BadRegex(entry, _TOO_SLOW)
 
 
-def compiled(entry: str, source: str) -> re.Pattern[str]:
+def compiled(entry: str, source: str) -> Any:
+    """Compile with `regex` what `re` accepts, to the meaning that it has there."""
+    import regex  # few runs have an expression
+
     try:
-        return re.compile(source)
-    except (re.error, OverflowError, RecursionError, ValueError) as error:
-        cause = error.msg if isinstance(error, re.error) else error
+        end = "\n)" if re.compile(source).flags & re.VERBOSE else ")"  # after a comment, perhaps
+        if _unrolled_length(source) > len(source) + _MOST_UNROLLED:
+            raise BadRegex(entry, _TOO_SLOW)
+        plain = _ONLY_REGEX_READS.sub(
+            lambda found: f"\\{found[1]}" if found[1] else found[0], source
+        )
+        return regex.compile(f"(?:{plain}{end}{_NO_SHORTCUTS}", regex.VERSION0)
+    except (re.error, regex.error, OverflowError, RecursionError, ValueError) as error:
+        cause = getattr(error, "msg", error)
         raise BadRegex(entry, f"is no regular expression ({cause})") from error
 
 
-def _longest_safe_name(source: str) -> float:
-    """Return the longest name that is sure to match within `_MOST_STEPS`.
-
-    A repeat can backtrack once per length, `?` and `|` twice, and the product bounds the work.
-    Escaped characters are counted as operators too, which only makes the bound safer.
-    """
-    repeats = sum(map(source.count, "*+{"))
-    forks = source.count("|") + source.count("?") - source.count("(?:")
-    if _UNBOUNDED.search(source) or 2**forks > _MOST_STEPS:
-        return -1
-    return float((_MOST_STEPS / 2**forks) ** (1 / max(repeats, 1))) - 1
-
-
-def _send(child: "subprocess.Popen[str]", value: object) -> None:
-    print(json.dumps(value), file=child.stdin, flush=True)
-
-
-def _end(child: "subprocess.Popen[str]") -> None:
-    child.kill()
-    with suppress(OSError):
-        child.communicate()
+def _unrolled_length(source: str) -> int:
+    """Bound the size of what `regex` compiles, with no time limit: a copy for each least repeat."""
+    length, copies = len(source), []
+    for after_group, count, plus in _REPEAT.findall(source):
+        least = int(count or bool(plus))
+        if after_group:
+            copies.append(least + 1)
+        else:
+            length += least
+    return length * prod(copies)

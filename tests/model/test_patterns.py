@@ -1,4 +1,9 @@
+import random
 import re
+import subprocess
+import sys
+import time
+import warnings
 
 import pytest
 
@@ -19,6 +24,9 @@ NAME = "model.language_model.layers.10.self_attn.q_proj"
         ".{0,50}" * 12 + "z",
         ".?" * 45 + "z",
         "(?:.|.)" * 45 + "z",
+        "a{1000000000}",
+        "(" * 40 + "a" + ")+" * 40,
+        "((a{999}){999}){999}",
     ],
 )
 def test_each_way_to_backtrack_without_end_is_stopped_and_named(source):
@@ -47,10 +55,44 @@ def test_one_that_only_looks_risky_matches_as_it_would_anywhere(source):
     assert [matches(name) for name in names] == [bool(re.match(source, name)) for name in names]
 
 
-def test_usual_ones_need_no_child_process(monkeypatch):
-    monkeypatch.delattr("subprocess.Popen")
+def test_usual_ones_match():
     usual = ".*mlp.*_proj$", r".*layers\.\d+\..*gate$", ".*(vision|visual|audio).*", ".*[qkv]_proj"
     assert [Regexes({one: one})(NAME) for one in usual] == [False, False, False, True]
+
+
+def test_what_only_the_regex_package_reads_has_the_meaning_that_it_has_in_re():
+    pieces = [
+        *"aAe1:. \n#|?*+^${}[]()",
+        *("{e}", "{e<=1}", "{1, 2}", "{,2}", "{2}", "[[:alpha:]]", "[:", "[^", "[a--e]", "[a&&e]"),
+        *(r"\w", r"\[", r"\\", r"\b", r"\Z", r"\1", r"\N{DIGIT ONE}", "(?:", "(?=", "(?!", "(?i:"),
+    ]
+    names = ["a", "A", "e", "a1", "aa", "a.e", "a{e}", "{e<=1}", "a{1,2}", ":]", "[", "-", "é", " "]
+    choose, compared = random.Random(0), 0
+    for _ in range(3000):
+        flags = choose.choice(["", "", "(?x)", "(?i)", "(?a)"])
+        source = flags + "".join(choose.choices(pieces, k=choose.randint(1, 5)))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of sets that a later Python may read otherwise
+            try:
+                expected = [bool(re.match(source, name)) for name in names]
+            except re.error:
+                continue
+            assert list(map(Regexes({source: source}), names)) == expected, source
+        compared += 1
+    assert compared > 1000
+
+
+def test_one_that_is_a_little_slow_on_each_of_many_names_is_refused_soon():
+    matches, start = Regexes({"slow": ".*.*.*.*9z"}), time.process_time()
+    assert not matches(NAME)
+    with pytest.raises(BadRegex, match="takes far too long"):
+        any(matches(f"model.layers.{n}.mlp.experts.up_proj") for n in range(150_000))
+    assert time.process_time() - start < 5
+
+
+def test_globs_do_not_import_the_regex_package():
+    code = "from fp8convert.model.patterns import *; Patterns(['a.*'])('a.b'); import sys; "
+    subprocess.run([sys.executable, "-c", code + "assert 'regex' not in sys.modules"], check=True)
 
 
 def test_a_glob_with_thousands_of_stars_or_choices_is_answered():
@@ -70,13 +112,10 @@ def test_an_expression_matches_the_modules_that_it_does_in_compressed_tensors(pa
 
 
 @pytest.mark.parametrize("index", [r"(1\d|007|200)", r"\d\d"])
-def test_the_child_is_not_asked_for_each_expert(monkeypatch, index):
-    questions, ask = [], Regexes._ask
-    monkeypatch.setattr(Regexes, "_ask", lambda self, q: questions.append(q) or ask(self, q))
+def test_experts_that_differ_only_in_their_digits_get_their_own_answers(index):
     source = rf"(\w+\.)+experts\.{index}\."
     names = [f"model.experts.{index}.w1" for index in (*range(256), "007", "\u0661\u0660")]
     assert list(map(Regexes({"x": source}), names)) == [bool(re.match(source, n)) for n in names]
-    assert len(questions) == 4
 
 
 @pytest.mark.parametrize(
