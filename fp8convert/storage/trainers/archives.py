@@ -162,14 +162,7 @@ def size_of(size: Any) -> tuple[int, ...]:
 def _storage(key: Any) -> Storage:
     match key:
         # The old format has a sixth item, which torch has left None since version 0.4.
-        case ("storage", str(kind), str(name), _, _) | (
-            "storage",
-            str(kind),
-            str(name),
-            _,
-            _,
-            None,
-        ):
+        case ("storage", str(kind), str(name), _, _, *view) if view in ([], [None]):
             return Storage(name, kind if is_foreign(kind) else _STORAGES[kind])
     raise ValueError("a tensor has no valid storage")
 
@@ -226,7 +219,7 @@ def read_archive(files: Files, name: str, span: Span | None = None) -> Archive:
 def _read_zip(window: _Window, remote: bool) -> tuple[bytes, int, dict[str, Member]]:
     try:
         with zipfile.ZipFile(window) as archive:
-            records = {one.filename.partition("/")[2]: one for one in archive.infolist()}
+            records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     except (zipfile.BadZipFile, NotImplementedError) as error:
         raise ValueError("its zip directory is cut short or broken") from error
 

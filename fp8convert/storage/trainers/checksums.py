@@ -37,7 +37,7 @@ def _shift(size: int) -> int:
 
 
 @dataclass
-class _Progress:
+class _Coverage:
     end: int  # of the bytes that `crc` covers, from the member's start
     crc: int = 0
     waiting: dict[int, tuple[int, int]] = field(default_factory=dict)  # (end, CRC) by start
@@ -47,12 +47,12 @@ class Checksums:
     """What all the readers of one save have seen of its members."""
 
     def __init__(self) -> None:
-        self._seen: dict[tuple[str, int], _Progress] = {}
+        self._seen: dict[tuple[str, int], _Coverage] = {}
 
     def add(self, file: str, member: Member, data: memoryview, offset: int) -> int | None:
         """Take in a read. If that completes the member, return its CRC."""
         with _LOCK:
-            seen = self._seen.setdefault((file, member.start), _Progress(member.start))
+            seen = self._seen.setdefault((file, member.start), _Coverage(member.start))
         start, end = max(offset, seen.end), offset + len(data)
         if start >= end or len(seen.waiting) > _MOST_WAITING:
             return None

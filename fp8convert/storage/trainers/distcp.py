@@ -56,11 +56,13 @@ def read_distcp(files: Files, folder: str, unread: Unread) -> dict[Key, Pieced]:
             "files of every rank, from every node, into that folder."
         )
     pieces = defaultdict[Key, list[Piece]](list)
-    for file, own in chunks.items():
-        files.prefetch(folder + file, ((one.offset, one.offset + _MAX_HEAD) for one in own))
+    for file, in_file in chunks.items():
+        files.prefetch(
+            folder + file, ((chunk.offset, chunk.offset + _MAX_HEAD) for chunk in in_file)
+        )
         with parsing(files.label(folder + file)):
-            read = _in_safetensors if _is_safetensors(files, folder + file, own[0]) else _pieces
-            for key, piece in read(files, folder + file, sorted(own)):
+            read = _in_safetensors if _is_safetensors(files, folder + file, in_file[0]) else _pieces
+            for key, piece in read(files, folder + file, sorted(in_file)):
                 pieces[key].append(piece)
     return {
         key: Pieced.of(dtype, shape, pieces[key], f"{'.'.join(key)} in {files.label(folder)}")

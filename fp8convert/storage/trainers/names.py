@@ -72,7 +72,8 @@ def setting(config: Document, key: str) -> Any:
     """Return a key of the decoder's config, which a multimodal model nests."""
     nested = (config.get(name) for name in ("text_config", "llm_config"))
     return next(
-        (one[key] for one in (*nested, config) if isinstance(one, dict) and key in one), None
+        (level[key] for level in (*nested, config) if isinstance(level, dict) and key in level),
+        None,
     )
 
 
@@ -99,7 +100,9 @@ class ModelFinder:
                 self._add(".".join(key), "stops", why, RESAVE)
             elif not why:
                 self._add(_outermost(key), "not needed", "training state, or no tensor")
-        tensors = self._model_of({k: one for k, one in state.items() if not self._is_left_out(k)})
+        tensors = self._model_of(
+            {k: tensor for k, tensor in state.items() if not self._is_left_out(k)}
+        )
         if "auto_map" not in config:  # a model's own code may use any names
             tensors = self._without_prefix(tensors)
         tensors = self._without_second_model(tensors)
@@ -108,7 +111,7 @@ class ModelFinder:
                 raise Fp8ConvertError(f"{self._label} has {what}, such as in {name}. {way_out}")
         if config.get("tie_word_embeddings", setting(config, "tie_word_embeddings")) is not False:
             for head in [name for name in tensors if name.endswith("lm_head.weight")]:
-                if any(one == tensors[head] for name, one in tensors.items() if name != head):
+                if any(tensor == tensors[head] for name, tensor in tensors.items() if name != head):
                     self._add(head, "not needed", "the embedding's storage, which is saved once")
                     del tensors[head]
         return with_saved_names(tensors, config, self._label)
@@ -145,16 +148,24 @@ class ModelFinder:
             )
         sizes = {path: sum(prod(t.shape) for t in groups[path].values()) for path in found}
         model = max(chosen, key=sizes.__getitem__)
+        self._account_for_others(groups, sizes, model)
+        return groups[model]
+
+    def _account_for_others(
+        self, groups: Mapping[Key, dict[str, Pieced]], sizes: Mapping[Key, int], model: Key
+    ) -> None:
+        """`sizes` counts the values of each state dict that has matrices."""
         step = f"To convert it instead, add --leave-out {quote('.'.join(model))}." if model else ""
         for path, tensors in groups.items():
-            if path and path != model and path in found and path != model[: len(path)]:
+            if path in sizes and path != model[: len(path)]:
                 if 2 * sizes[path] > sizes[model]:
                     self._add(".".join(path), "stops", _ANOTHER_MODEL, step)
                 else:
                     self._add(".".join(path), "stops", _OUTSIDE)
             elif path != model:
-                self._set_aside({".".join((*path, name)): one for name, one in tensors.items()})
-        return groups[model]
+                self._set_aside(
+                    {".".join((*path, name)): tensor for name, tensor in tensors.items()}
+                )
 
     def _set_aside(self, tensors: Mapping[str, Pieced]) -> None:
         """Account for tensors that lie beside the model, such as a seed or a value head."""
@@ -177,7 +188,7 @@ class ModelFinder:
 
     def _without_second_model(self, tensors: dict[str, Pieced]) -> dict[str, Pieced]:
         prefixes = tuple({found[1] for found in map(_SECOND_MODEL.match, tensors) if found})
-        first = {name: one for name, one in tensors.items() if not name.startswith(prefixes)}
+        first = {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
         if len(first) == len(tensors) or not first:
             return tensors
         for prefix in sorted(prefixes):

@@ -97,8 +97,8 @@ def fields_of(state: Any) -> dict[str, Any]:
     match state:
         case dict():
             return state
-        case (dict() | None as own, dict(slots)):
-            return (own or {}) | slots
+        case (dict() | None as attributes, dict(slots)):
+            return (attributes or {}) | slots
     raise ValueError("an object has no attributes")
 
 
@@ -121,14 +121,19 @@ def parsing(label: str) -> Iterator[None]:
         ) from error
 
 
-def _formats(codes: bytes, formats: str) -> dict[int, struct.Struct]:
-    return {code: struct.Struct(one) for code, one in zip(codes, formats.split(), strict=True)}
-
-
 # The opcodes of protocols 2 to 5, as `pickletools` documents them. These have a number after them.
-_OPERANDS = _formats(
-    b"KMJGjqr\x8cXCB\x8a\x8b\x96\x80\x95", "<B <H <i >d <I <B <I <B <I <B <I <B <I <Q <B <Q"
-)
+_OPERANDS = {
+    code: struct.Struct(layout)
+    for layout, codes in {
+        "<B": b"Kq\x8cC\x8a\x80",
+        "<H": b"M",
+        "<i": b"J",
+        "<I": b"jrXB\x8b",
+        "<Q": b"\x96\x95",
+        ">d": b"G",
+    }.items()
+    for code in codes
+}
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
 _KEYS = (str, int, float, bool, bytes, Call, type(None))
 
@@ -164,22 +169,10 @@ def unpickle(
             elif code in b"KMJG":
                 stack.append(number)
             elif code not in b"\x80\x95":  # the protocol and a frame's length are not needed
-                raw, at = data[at : at + number], at + number
-                if code in b"\x8a\x8b":
-                    stack.append(int.from_bytes(raw, "little", signed=True))
-                else:
-                    stack.append(raw if code in b"CB\x96" else raw.decode())
+                stack.append(_decoded(code, data[at : at + number]))
+                at += number
         elif code in _CONSTANTS:
             stack.append(_CONSTANTS[code])
-        elif code in b"\x85\x86\x87":  # a tuple of one to three
-            stack[0x84 - code :] = [tuple(stack[0x84 - code :])]
-        elif code in b"R\x81":  # REDUCE, NEWOBJ
-            arguments, name = stack.pop(), stack.pop()
-            stack.append({} if name == "OrderedDict" and arguments == () else Call(name, arguments))
-        elif code == 0x92:  # NEWOBJ_EX
-            stack[-3:] = [Call(stack[-3], tuple(stack[-2:]))]
-        elif code in b"0":  # POP, after an object that contains itself
-            stack.pop()
         elif code in b"(":
             outer.append(stack)
             stack = []
@@ -189,15 +182,6 @@ def unpickle(
                 stack.append(tuple(items))
             else:
                 _add(stack[-1], items, pairs=code in b"u")
-        elif code in b"}]\x8f":  # a set is read as a list
-            stack.append({} if code in b"}" else [])
-        elif code in b"sa":
-            items = [stack.pop(-2), stack.pop()] if code in b"s" else [stack.pop()]
-            _add(stack[-1], items, pairs=code in b"s")
-        elif code in b"b":  # BUILD. A state dict's attributes are only its modules' versions.
-            state = stack.pop()
-            if not isinstance(stack[-1], dict):
-                stack[-1].state = state
         elif code in b"Q":
             stack.append(persistent(stack.pop()))
         elif code in b"ci":  # GLOBAL, and INST, which is refused but for its name
@@ -210,7 +194,37 @@ def unpickle(
         elif code in b".":
             return stack.pop(), at
         else:
-            raise ValueError(f"its pickle has the opcode {code:#04x}")
+            _build(code, stack)
+
+
+def _decoded(code: int, raw: bytes) -> int | bytes | str:
+    if code in b"\x8a\x8b":
+        return int.from_bytes(raw, "little", signed=True)
+    return raw if code in b"CB\x96" else raw.decode()
+
+
+def _build(code: int, stack: list[Any]) -> None:
+    """Run an opcode that needs only the stack."""
+    if code in b"\x85\x86\x87":  # a tuple of one to three
+        stack[0x84 - code :] = [tuple(stack[0x84 - code :])]
+    elif code in b"R\x81":  # REDUCE, NEWOBJ
+        arguments, name = stack.pop(), stack.pop()
+        stack.append({} if name == "OrderedDict" and arguments == () else Call(name, arguments))
+    elif code in b"}]\x8f":  # a set is read as a list
+        stack.append({} if code in b"}" else [])
+    elif code in b"b":  # BUILD. A state dict's attributes are only its modules' versions.
+        state = stack.pop()
+        if not isinstance(stack[-1], dict):
+            stack[-1].state = state
+    elif code in b"sa":
+        items = [stack.pop(-2), stack.pop()] if code in b"s" else [stack.pop()]
+        _add(stack[-1], items, pairs=code in b"s")
+    elif code == 0x92:  # NEWOBJ_EX
+        stack[-3:] = [Call(stack[-3], tuple(stack[-2:]))]
+    elif code in b"0":  # POP, after an object that contains itself
+        stack.pop()
+    else:
+        raise ValueError(f"its pickle has the opcode {code:#04x}")
 
 
 def _add(container: Any, items: list[Any], pairs: bool) -> None:

@@ -20,9 +20,8 @@ _MAX_CELLS = 1 << 22
 
 def shape_of(numbers: Any) -> Shape:
     """Validate a shape, strides or a position."""
-    if not isinstance(numbers, tuple | list) or len(numbers) > _MAX_DIMENSIONS:
-        raise ValueError("a tensor has no valid shape")
-    if not all(type(n) is int and 0 <= n < 1 << 48 for n in numbers):
+    is_short = isinstance(numbers, tuple | list) and len(numbers) <= _MAX_DIMENSIONS
+    if not (is_short and all(type(n) is int and 0 <= n < 1 << 48 for n in numbers)):
         raise ValueError("a tensor has no valid shape")
     return tuple(numbers)
 
@@ -78,7 +77,7 @@ class Pieced(NamedTuple):
 
     @classmethod
     def whole(cls, piece: Piece) -> "Pieced":
-        return cls(piece.dtype, piece.shape, (piece,) * bool(piece.size))
+        return cls(piece.dtype, piece.shape, (piece,) if piece.size else ())
 
     @classmethod
     def of(cls, dtype: str, shape: Shape, pieces: Iterable[Piece], label: str) -> "Pieced":
@@ -111,12 +110,12 @@ def _fault_of(shape: Shape, boxes: tuple[tuple[Shape, Shape], ...]) -> str | Non
         sorted({0, n, *(start[axis] + end for start, size in boxes for end in (0, size[axis]))})
         for axis, n in enumerate(shape)
     ]
-    if any(own[-1] > n for own, n in zip(cuts, shape, strict=True)):
+    if any(edges[-1] > n for edges, n in zip(cuts, shape, strict=True)):
         return f"reach outside {list(shape)}"
-    if prod(len(own) - 1 for own in cuts) > _MAX_CELLS:
+    if prod(len(edges) - 1 for edges in cuts) > _MAX_CELLS:
         return "lie on no grid"
-    counts = np.zeros([len(own) - 1 for own in cuts], np.int32)
-    cells = [{cut: i for i, cut in enumerate(own)} for own in cuts]
+    counts = np.zeros([len(edges) - 1 for edges in cuts], np.int32)
+    cells = [{cut: i for i, cut in enumerate(edges)} for edges in cuts]
     for start, size in boxes:
         axes = zip(cells, start, size, strict=True)
         counts[tuple(slice(cell[at], cell[at + n]) for cell, at, n in axes)] += 1

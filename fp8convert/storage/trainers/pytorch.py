@@ -48,8 +48,8 @@ def read_shards(files: Files, unread: Unread) -> dict[Key, Pieced]:
     names, weight_map = indexed_shards(files, INDEX, files.document(INDEX))
     shards = {name: read_state(files, name, unread) for name in names}
     listed: dict[str, Sequence[Tensor]] = {
-        name: [Tensor(".".join(key), one.dtype, one.shape) for key, one in state.items()]
+        name: [Tensor(".".join(key), tensor.dtype, tensor.shape) for key, tensor in state.items()]
         for name, state in shards.items()
     }
     check_shards(files, listed, weight_map, INDEX)
-    return {key: one for state in shards.values() for key, one in state.items()}
+    return {key: tensor for state in shards.values() for key, tensor in state.items()}

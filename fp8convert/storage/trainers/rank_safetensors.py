@@ -37,8 +37,8 @@ def read_rank_safetensors(files: Files, unread: Unread) -> dict[Key, Pieced]:
     unread |= {(key,): None for key in pieces if is_training_state(key)}
     with parsing(files.label()):
         return {
-            (key,): _joined(files, own, f"{key} in {files.label()}")
-            for key, own in pieces.items()
+            (key,): _joined(files, found, f"{key} in {files.label()}")
+            for key, found in pieces.items()
             if (key,) not in unread
         }
 
@@ -59,7 +59,7 @@ def check_last_rank(tensors: Mapping[str, Pieced], config: Document, label: str)
             "hidden_size to check their shapes by. Check that the last rank's files are there."
         )
         return [Note(text, warning=True)]
-    norms = [one.shape for name, one in tensors.items() if "norm" in name and len(one.shape) == 1]
+    norms = [t.shape for name, t in tensors.items() if "norm" in name and len(t.shape) == 1]
     if norms and (hidden,) not in norms:
         raise BrokenCheckpoint(
             f"No norm in {label} has the config's hidden_size of {hidden}, so the last rank's "

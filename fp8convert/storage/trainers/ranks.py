@@ -19,7 +19,7 @@ RANK = re.compile(r"model_world_size_([1-9]\d{0,4})_rank_(\d{1,5})\.pt")
 _EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 
 
-class _Part(NamedTuple):
+class _RankShare(NamedTuple):
     """What one rank has of a tensor."""
 
     dtype: str
@@ -40,14 +40,16 @@ def is_distributed(tensor: Call) -> bool:
 def read_ranks(files: Files, config: Document, unread: Unread) -> dict[Key, Pieced]:
     counts = (setting(config, key) for key in _EXPERT_COUNTS)
     experts = next((count for count in counts if type(count) is int), None)
-    parts = defaultdict[Key, list[_Part]](list)
+    parts = defaultdict[Key, list[_RankShare]](list)
     for name in _rank_files(files):
         with parsing(label := files.label(name)):
             archive = read_archive(files, name)
             for key, tensor in archive.entries(unread):
                 parts[key].append(_part(archive, tensor, f"{'.'.join(key)} in {label}"))
     with parsing(files.label()):
-        return {key: _joined(files, own, ".".join(key), experts) for key, own in parts.items()}
+        return {
+            key: _joined(files, shares, ".".join(key), experts) for key, shares in parts.items()
+        }
 
 
 def _rank_files(files: Files) -> list[str]:
@@ -66,22 +68,25 @@ def _rank_files(files: Files) -> list[str]:
     return names
 
 
-def _part(archive: Archive, tensor: Call, label: str) -> _Part:
+def _part(archive: Archive, tensor: Call, label: str) -> _RankShare:
     if not is_distributed(tensor):
         piece = archive.piece(tensor)
-        return _Part(piece.dtype, piece.shape, (piece,), plain=True)
+        return _RankShare(piece.dtype, piece.shape, (piece,), plain=True)
     _, kind, (_, dtype, shape, *_), state = tensor.arguments
     dtype, shape = dtype_named(dtype), size_of(shape)
     if kind == "ShardedTensor":
         shards = (shard.fields for shard in state[0])
         placed = (
-            (one["tensor"], size_of(one["metadata"].fields["shard_offsets"])) for one in shards
+            (shard["tensor"], size_of(shard["metadata"].fields["shard_offsets"]))
+            for shard in shards
         )
-        return _Part(dtype, shape, tuple(archive.piece(t)._replace(start=at) for t, at in placed))
+        return _RankShare(
+            dtype, shape, tuple(archive.piece(t)._replace(start=at) for t, at in placed)
+        )
     spec = fields_of(state)["_spec"].fields
     coordinate = shape_of(spec["mesh"].fields["_coordinate_on_dim"])
     orders = [shape_of(entry.arguments[1]) for entry in spec.get("shard_order") or ()]
-    names = [one.name for one in spec["placements"]]
+    names = [cut.name for cut in spec["placements"]]
     other = next((name for name in names if name not in ("Shard", "Replicate")), None)
     if isinstance(other, str) or any(list(order) != sorted(order) for order in orders):
         raise Fp8ConvertError(
@@ -91,22 +96,22 @@ def _part(archive: Archive, tensor: Call, label: str) -> _Part:
     if other is not None or len(names) != len(coordinate):
         raise ValueError("a DTensor's placements do not fit its mesh")
     axes = (
-        range(len(shape))[one.fields["dim"]] if one.name == "Shard" else None
-        for one in spec["placements"]
+        range(len(shape))[cut.fields["dim"]] if cut.name == "Shard" else None
+        for cut in spec["placements"]
     )
     local = archive.piece(fields_of(state)["_local_tensor"])
-    return _Part(dtype, shape, (local,), False, coordinate, tuple(axes))
+    return _RankShare(dtype, shape, (local,), False, coordinate, tuple(axes))
 
 
-def _joined(files: Files, parts: Sequence[_Part], name: str, experts: int | None) -> Pieced:
+def _joined(files: Files, parts: Sequence[_RankShare], name: str, experts: int | None) -> Pieced:
     first, label = parts[0], f"{name} in {files.label()}"
-    if len({(one.dtype, one.shape, one.axes, one.plain) for one in parts}) > 1:
+    if len({(part.dtype, part.shape, part.axes, part.plain) for part in parts}) > 1:
         raise BrokenCheckpoint(
             f"The ranks disagree about {label}. Copy the files of every rank of one save into "
             "one folder, or save it again."
         )
     # How a mesh pickles its shape changes with torch's version, but every rank is here.
-    mesh = [max(own) + 1 for own in zip(*(one.coordinate for one in parts), strict=True)]
+    mesh = [max(places) + 1 for places in zip(*(part.coordinate for part in parts), strict=True)]
     groups = _groups_of_experts(parts, name, experts, label)
     pieces, met = [], Counter[Shape]()
     for part in parts:
@@ -121,7 +126,9 @@ def _joined(files: Files, parts: Sequence[_Part], name: str, experts: int | None
     return whole
 
 
-def _groups_of_experts(parts: Sequence[_Part], name: str, experts: int | None, label: str) -> int:
+def _groups_of_experts(
+    parts: Sequence[_RankShare], name: str, experts: int | None, label: str
+) -> int:
     """Return among how many groups of ranks expert parallelism split a tensor, or 1.
 
     VeOmni gives each group a slice of the experts as if that were the whole tensor, on a mesh of
@@ -140,7 +147,7 @@ def _groups_of_experts(parts: Sequence[_Part], name: str, experts: int | None, l
     return groups if is_stack and first.shape[0] * groups == experts else 1
 
 
-def _placed(part: _Part, mesh: Sequence[int], label: str) -> Iterator[Piece]:
+def _placed(part: _RankShare, mesh: Sequence[int], label: str) -> Iterator[Piece]:
     """Split as `torch.chunk` does, along each dimension of the mesh in turn."""
     if not part.axes:
         yield from part.pieces

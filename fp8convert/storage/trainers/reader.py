@@ -54,7 +54,7 @@ class PiecesReader(Reader):
         self._checksums = checksums
         self._readers: dict[str, Reader] = {}
         self._spans = defaultdict[str, list[Span]](list)
-        for extent, start, end in (one for span in spans for one in self._within(*span)):
+        for extent, start, end in (found for span in spans for found in self._within(*span)):
             shift = extent.offset - extent.start
             self._spans[extent.file].append((start + shift, end + shift))
 

@@ -62,7 +62,7 @@ def open_save(
         notes += rank_safetensors.check_last_rank(tensors, config, files.label())
     _refuse_remote_views(files, tensors.values())
     shards = VirtualShards(files, tensors, save.lists)
-    used = {*save.lists, *(piece.file for one in state.values() for piece in one.pieces)}
+    used = {*save.lists, *(piece.file for tensor in state.values() for piece in tensor.pieces)}
     routes: dict[str, tuple[Files, str]] = {name: (shards, name) for name in shards.sizes}
     account = [*files.account, *finder.account]
     for real in sorted(files.sizes):
@@ -90,26 +90,33 @@ def _recognize(files: Files, config: Document) -> _Save | None:
         return _single_file(files, name)
     if named_weights(config) in files.sizes:
         return None
-    own = [name for name in files.sizes if "/" not in name and name not in ADAPTERS]
-    if any(map(rank_safetensors.SHARD.fullmatch, own)):
+    names = [name for name in files.sizes if "/" not in name and name not in ADAPTERS]
+    if any(map(rank_safetensors.SHARD.fullmatch, names)):
         return _Save(partial(rank_safetensors.read_rank_safetensors, files), counts_ranks=False)
-    if name := next((name for name in pytorch.WHOLE if name in own), None):
+    if name := next(filter(names.__contains__, pytorch.WHOLE), None):
         return _Save(partial(pytorch.read_state, files, name))
-    safetensors = [name for name in own if name.endswith(".safetensors") and name[0] != "."]
+    safetensors = [name for name in names if name.endswith(".safetensors") and name[0] != "."]
     has_model = any(name.startswith(("model", "consolidated")) for name in safetensors)
-    has_pickles = any(map(pytorch.NUMBERED.fullmatch, own))
-    # Who downloads only the safetensors shards may get the other index too.
-    if (pytorch.INDEX in own and (has_pickles or not safetensors)) or (
-        has_pickles and not has_model
-    ):
+    has_index, has_pickles = pytorch.INDEX in names, any(map(pytorch.NUMBERED.fullmatch, names))
+    # A download of only the safetensors shards may bring the pickles' index too.
+    if (has_index and not safetensors) or (has_pickles and (has_index or not has_model)):
         return _Save(partial(pytorch.read_shards, files), (pytorch.INDEX,))
     if has_model:
         return None
-    if any(map(ranks.RANK.fullmatch, own)):
+    if any(map(ranks.RANK.fullmatch, names)):
         return _Save(partial(ranks.read_ranks, files, config))
-    for pattern, text in () if safetensors else _OTHER_TRAINERS.items():
+    if not safetensors:
+        _refuse_other_trainers(files)
+    return _distributed(files)
+
+
+def _refuse_other_trainers(files: Files) -> None:
+    for pattern, text in _OTHER_TRAINERS.items():
         if any(map(re.compile(pattern).fullmatch, files.sizes)):
             raise Fp8ConvertError(f"{files.label()} {text}")
+
+
+def _distributed(files: Files) -> _Save | None:
     folders = {name[: name.rfind("/") + 1] for name in files.sizes if name.endswith(".distcp")}
     for folder in "", _ACCELERATE:
         if folder in folders:
@@ -129,7 +136,7 @@ def _single_file(files: Files, name: str) -> _Save | None:
 
 def _refuse_remote_views(files: Files, tensors: Iterable[Pieced]) -> None:
     """A strip of a transposed matrix would take a request for every column."""
-    pieces = (piece for one in tensors for piece in one.pieces if piece.size > 1 << 20)
+    pieces = (piece for tensor in tensors for piece in tensor.pieces if piece.size > 1 << 20)
     if files.remote_bytes({p.file for p in pieces if not is_dense(p.shape, p.strides)}):
         raise Fp8ConvertError(
             f"{files.label()} has tensors that are not contiguous, which cannot be streamed. "

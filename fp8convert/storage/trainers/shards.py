@@ -1,4 +1,4 @@
-"""Shards that exist nowhere: each is some tensors, read from the trainer's files on demand."""
+"""Present a trainer's save as safetensors shards, which are read from its files on demand."""
 
 import hashlib
 import re
@@ -44,7 +44,7 @@ class VirtualShards(Files):
             shard, header, extents, size = shard_name(number, len(groups)), [], [], 0
             for name in group:
                 header.append(Tensor(name, tensors[name].dtype, tensors[name].shape, size, shard))
-                if header[-1].dtype == "F8_E4M3":
+                if header[-1].dtype.startswith(("F8_E4M3", "F8_E5M2")):
                     refuse_tiny_matrices(header[-1])
                 extents += extents_of(tensors[name], size)
                 size += tensors[name].size
