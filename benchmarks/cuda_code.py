@@ -11,7 +11,7 @@ from benchmarks.inputs import FP4_RECIPES, fp4_kernel
 from benchmarks.measure import Settings, run_command
 from fp8convert.quant.backend import Kernel
 from fp8convert.quant.dtypes import Dtype, ScaleDtype
-from fp8convert.quant.nvrtc import Variant, cubin
+from fp8convert.quant.nvrtc import KernelVariant, cubin
 from fp8convert.quant.recipes import RECIPES
 from fp8convert.quant.schemes import BLOCK_128, CHANNEL, E2M1, MXFP4, NVFP4, Block
 
@@ -51,7 +51,7 @@ def run(settings: Settings) -> None:
 def _cells(kernel: Kernel, scratch: Path) -> Iterator[str]:
     nvdisasm = next(one for one in files("nvidia-cuda-nvdisasm") or () if one.name == "nvdisasm")
     for arch in ARCHS:
-        code = cubin(Variant(kernel, arch, hardware_cast=arch >= 89))
+        code = cubin(KernelVariant(kernel, arch, hardware_cast=arch >= 89))
         (path := scratch / "kernel.cubin").write_bytes(code)
         listing = run_command([Path(nvdisasm.locate()), "--print-code", path])
         stored, instructions = usual_path(listing)

@@ -31,7 +31,7 @@ def recipes() -> RecipesResult:
             floor=recipe.arithmetic.floor or None,
             zero_scale=recipe.arithmetic.zero_scale or None,
             scale_dtype=str(recipe.arithmetic.scale_dtype),
-            evidence=recipe.evidence.value,
+            evidence=recipe.evidence,
         )
         for recipe in ALL_RECIPES.values()
     )

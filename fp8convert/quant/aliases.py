@@ -27,7 +27,9 @@ ALIASES = {
     "MXFP4A16": Alias("mxfp4", activations="dynamic"),
 }
 # `fp8` and `nvfp4` name number formats, so only the capitals ask for a calibration.
-_IN_ANY_CASE = {name.upper(): one for name, one in ALIASES.items() if one.activations != "static"}
+_IN_ANY_CASE = {
+    name.upper(): alias for name, alias in ALIASES.items() if alias.activations != "static"
+}
 _LOOKALIKES = {
     "fp8": "Choose block, the default, or channel, tensor or mx. In capitals, FP8 is "
     f"llm-compressor's name for {ALIASES['FP8']}.",

@@ -157,14 +157,15 @@ class Arithmetic:
     @property
     def formula(self) -> str:
         if self.cast:
-            ties_down = self.cast >= Cast.DOWN_ZERO_IS_NEGATIVE
-            return _FP4_FORMULAS[self.scale_rule] + ", ties down" * ties_down
+            ties = ", ties down" if self.cast >= Cast.DOWN_ZERO_IS_NEGATIVE else ""
+            return _FP4_FORMULAS[self.scale_rule] + ties
         scale, code = _SCALES[self.scale_rule], _CODES[self.code_rule]
         if self.scale_rule is ScaleRule.INVERSE_PRODUCT:
             code = code.replace("448/a", "(1/a)*448")
         if self.rounding is Rounding.FIRST:
             scale = f"bf({scale})"
-        return f"s={scale}; {code}" + "; stores bf(s)" * (self.rounding is Rounding.LAST)
+        stored = "; stores bf(s)" if self.rounding is Rounding.LAST else ""
+        return f"s={scale}; {code}{stored}"
 
 
 def _to_bf16(value: float | np.floating) -> np.float32:

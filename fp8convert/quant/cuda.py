@@ -18,8 +18,9 @@ from cuda.bindings import driver
 
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.quant.backend import Backend, Kernel, Operands, self_check
+from fp8convert.quant.cpu import COMPILED
 from fp8convert.quant.dtypes import Bits, Bytes
-from fp8convert.quant.nvrtc import Variant, check_driver, cubin
+from fp8convert.quant.nvrtc import KernelVariant, check_driver, cubin
 
 OLDEST_ARCH = 80
 FIRST_ARCH_WITH_CAST = 89
@@ -93,7 +94,11 @@ class Gpu:
         """Load the kernel, compiling it if needed. With `many`, it takes a list of matrices."""
         key = kernel, many
         if key not in self._launchers:
-            variant = Variant(kernel, self.arch, self.hardware_cast, MOST_INPUTS if many else 1)
+            if kernel.element not in COMPILED:
+                raise Fp8ConvertError(f"There is no CUDA kernel for {kernel.element.name}.")
+            variant = KernelVariant(
+                kernel, self.arch, self.hardware_cast, MOST_INPUTS if many else 1
+            )
             self._modules.append(module := call("cuModuleLoadData", cubin(variant)))
             self._launchers[key] = Launcher(variant, call("cuModuleGetFunction", module, b"kernel"))
         return self._launchers[key]
@@ -123,7 +128,7 @@ class Gpu:
 class Launcher:
     """A loaded kernel."""
 
-    def __init__(self, variant: Variant, function: Any) -> None:
+    def __init__(self, variant: KernelVariant, function: Any) -> None:
         self._variant, self._function = variant, function
         self._threads, self.most = variant.threads, variant.inputs
         fields = (("at", ctypes.c_void_p * variant.inputs),)
@@ -173,15 +178,15 @@ class CudaBackend(Backend):
 
     def _lane(self, size: int) -> tuple[Any, int]:
         """Return this thread's stream, and the address of at least `size` bytes on the device."""
-        mine = self._thread
-        if not hasattr(mine, "stream"):
-            mine.stream = self._hold("cuStreamDestroy", call("cuStreamCreate", _NON_BLOCKING))
-            mine.size = 0
-        if size > mine.size:
+        lane = self._thread
+        if not hasattr(lane, "stream"):
+            lane.stream = self._hold("cuStreamDestroy", call("cuStreamCreate", _NON_BLOCKING))
+            lane.size = 0
+        if size > lane.size:
             # Freeing would stall every stream. With doubling, the old buffers stay small.
-            mine.address = int(self._hold("cuMemFree", call("cuMemAlloc", 2 * size)))
-            mine.size = 2 * size
-        return mine.stream, mine.address
+            lane.address = int(self._hold("cuMemFree", call("cuMemAlloc", 2 * size)))
+            lane.size = 2 * size
+        return lane.stream, lane.address
 
     @contextmanager
     def _on_device(

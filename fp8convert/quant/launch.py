@@ -20,8 +20,8 @@ _WEIGHTS_FOR_A_THREAD = 1 << 21
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 
 
-class Batch(NamedTuple):
-    """Matrices of one shape, for a kernel that a back end runs."""
+class KernelCall(NamedTuple):
+    """A kernel and its operands: any number of matrices of one shape."""
 
     kernel: Kernel
     inputs: Sequence[torch.Tensor]  # each with `stacked` matrices
@@ -52,19 +52,21 @@ def run(
     if kernel.block.rows != WHOLE and rows % kernel.block.rows == 0 and global_scales is None:
         rows, stacked = rows * stacked, 1
     launch = on_gpu if outputs.is_cuda else on_cpu
-    batch = Batch(kernel.runnable, inputs, stacked, (rows, cols), outputs, scales, global_scales)
-    if batch.kernel is kernel:
-        launch(batch)
+    call = KernelCall(
+        kernel.runnable, inputs, stacked, (rows, cols), outputs, scales, global_scales
+    )
+    if call.kernel is kernel:
+        launch(call)
         return
     matrices = [tensor.view(stacked, -1) for tensor in inputs]
     amax = torch.cat([torch.linalg.vector_norm(m, torch.inf, dim=1) for m in matrices]).float()
     of_rows = scales.new_empty((len(amax), rows))
-    launch(batch._replace(scales=of_rows, given=amax))
+    launch(call._replace(scales=of_rows, given=amax))
     scales.view(-1).copy_(of_rows[:, 0])
 
 
-def on_cpu(batch: Batch) -> None:
-    kernel, inputs, stacked, (rows, cols), outputs, scales, numbers = batch
+def on_cpu(call: KernelCall) -> None:
+    kernel, inputs, stacked, (rows, cols), outputs, scales, numbers = call
     sources = [matrix for tensor in inputs for matrix in bits_of(tensor).reshape(stacked, rows, -1)]
     targets = bits_of(outputs).reshape(len(sources), rows, -1)
     grids = bits_of(scales).reshape(-1, *kernel.block.grid(rows, cols))
@@ -88,9 +90,9 @@ def on_cpu(batch: Batch) -> None:
         list(pool.map(run_piece, pieces))
 
 
-def on_gpu(batch: Batch) -> None:
+def on_gpu(call: KernelCall) -> None:
     """Launch without copying to the host or synchronizing, so a CUDA graph can capture it."""
-    kernel, inputs, stacked, shape, outputs, scales, numbers = batch
+    kernel, inputs, stacked, shape, outputs, scales, numbers = call
     size = inputs[0].nbytes // stacked
     addresses = [tensor.data_ptr() + index * size for tensor in inputs for index in range(stacked)]
     gpu, stream = gpu_and_stream(outputs.device)
@@ -101,7 +103,9 @@ def on_gpu(batch: Batch) -> None:
     with gpu:
         launch = gpu.load(kernel, many=len(addresses) > 1)
         for first in range(0, len(addresses), launch.most):
-            to, to_scales, given = (address_in(one, first) for one in (outputs, scales, numbers))
+            to, to_scales, given = (
+                address_in(tensor, first) for tensor in (outputs, scales, numbers)
+            )
             launch(addresses[first : first + launch.most], to, to_scales, shape, stream, given)
 
 

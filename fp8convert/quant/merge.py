@@ -58,9 +58,15 @@ def merge(
         sizes = rows, cols, len(right), factors.right.shape[1]
         kernel(_MERGE.pack(*places, *sizes, source, dtype, factors.rounds_update, factors.scale))
     else:
-        from fp8convert.quant.reference_lora import merge_bits
+        import torch
 
-        merged[:] = merge_bits(source.widen(weights), right[:, :cols], left, *factors[2:], dtype)
+        from fp8convert.quant import reference, reference_lora
+
+        weight, a, b = map(torch.tensor, (source.widen(weights), right[:, :cols], left))
+        result = reference_lora.merge(
+            weight, a, b, factors.scale, factors.rounds_update, reference.TORCH_DTYPES[dtype]
+        )
+        merged[:] = result.view(torch.uint8).numpy().view(dtype.bits)
 
 
 def sums_of_squares(values: Floats, axis: int) -> NDArray[np.float64]:
@@ -70,7 +76,7 @@ def sums_of_squares(values: Floats, axis: int) -> NDArray[np.float64]:
 
 
 def dora_scales(magnitudes: Floats, squares: NDArray[np.float64]) -> Floats:
-    """Return what gives each output's weights their magnitude. Those that are all zero stay so."""
+    """Return DoRA's factor for each output: its magnitude over its norm, or over 1 if that is 0."""
     norms = np.sqrt(squares).astype(np.float32)
     norms[norms == 0] = 1
     return magnitudes.reshape(norms.shape) / norms

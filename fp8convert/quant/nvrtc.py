@@ -23,7 +23,7 @@ _HEADERS = ("fp8.h", "recipe.h", "fp4.h", "runs.h")
 
 
 @dataclass(frozen=True)
-class Variant:
+class KernelVariant:
     """One compiled form of the kernel."""
 
     kernel: Kernel
@@ -124,7 +124,7 @@ def check_driver(cuda_version: int) -> None:
         )
 
 
-def cubin(variant: Variant) -> bytes:
+def cubin(variant: KernelVariant) -> bytes:
     """Return the variant's machine code, from the cache if it has an intact copy."""
     with explained("read the CUDA source; install fp8convert again"):
         source, *headers = (

@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from enum import Enum
 from itertools import chain
 from typing import Any
 
@@ -15,27 +14,20 @@ from fp8convert.quant.arithmetic import Arithmetic, Cast, CodeRule, Rounding, Sc
 from fp8convert.quant.dtypes import ScaleDtype
 
 
-class Evidence(Enum):
-    """Why we believe that a recipe gives its tool's bytes."""
-
-    CHECKED = "checked"  # the tests hold digests of what the tool itself wrote
-    READ = "read"  # from its source only
-    UNCONFIRMED = "unconfirmed"  # from others' reports
-    OWN = "own"  # our own recipe, not modelled on a tool
-
-
 @dataclass(frozen=True)
 class Recipe:
     name: str
     tool: str
-    evidence: Evidence
+    # Why we believe that it gives its tool's bytes. checked: the tests hold digests of what the
+    # tool wrote; read: from its source; unconfirmed: from others' reports; own: it follows no tool.
+    evidence: str
     arithmetic: Arithmetic
 
 
 def _row(name: str, tool: str, evidence: str, rules: str, **rest: Any) -> tuple[str, Recipe]:
     scale, code, rounding = (*rules.upper().split(), "NEVER")[:3]
     arithmetic = Arithmetic(ScaleRule[scale], CodeRule[code], Rounding[rounding], **rest)
-    return name, Recipe(name, tool, Evidence(evidence), arithmetic)
+    return name, Recipe(name, tool, evidence, arithmetic)
 
 
 _BF16, _E8M0 = ScaleDtype.BF16, ScaleDtype.E8M0
@@ -168,8 +160,8 @@ def check_recipe_is_used(text: str, schemes: Collection[str]) -> None:
     for name in names_in_recipe(text):
         if name != DEFAULT_RECIPE and not any(row_for(name, scheme) for scheme in schemes):
             rows = (row for scheme in schemes for row in fp4_recipes(scheme))
-            own = ", ".join(dict.fromkeys(row.name.rpartition("-")[0] for row in rows))
-            step = f"Choose one of {own}" if own else "It is for --scheme mxfp4 or nvfp4"
+            tools = ", ".join(dict.fromkeys(row.name.rpartition("-")[0] for row in rows))
+            step = f"Choose one of {tools}" if tools else "It is for --scheme mxfp4 or nvfp4"
             raise Fp8ConvertError(
                 f"There is no recipe '{name}' for the {' or the '.join(schemes)} scheme. {step}."
             )
@@ -185,7 +177,7 @@ def recipe_of(arithmetic: Arithmetic) -> Recipe:
         "zero": arithmetic.zero_scale,
     }
     name = ",".join(f"{key}={value}" for key, value in parts.items() if value)
-    return Recipe(name, "", Evidence.OWN, arithmetic)
+    return Recipe(name, "", "own", arithmetic)
 
 
 def _parse_parts(text: str) -> Arithmetic:

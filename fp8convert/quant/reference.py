@@ -17,7 +17,7 @@ TORCH_SCALE_DTYPES = {
     ScaleDtype.E8M0: torch.float8_e8m0fnu,
     ScaleDtype.E4M3: torch.float8_e4m3fn,
 }
-SAFETENSORS_DTYPES = {dtype.name: theirs for dtype, theirs in TORCH_DTYPES.items()} | {
+SAFETENSORS_DTYPES = {kind.name: dtype for kind, dtype in TORCH_DTYPES.items()} | {
     "F64": torch.float64,
     **{dtype: getattr(torch, element.torch_dtype) for dtype, element in ELEMENTS.items()},
     "F8_E8M0": torch.float8_e8m0fnu,
@@ -41,9 +41,9 @@ def quantize(
         largest = torch.full_like(largest, amax)
     a = largest.clamp(min=recipe.floor)
     # Divide by tensors: torch turns `448.0 / a`, and on CUDA `a / 448.0`, into products.
-    one, top = torch.ones_like(a), torch.full_like(a, element.maximum)
+    ones, top = torch.ones_like(a), torch.full_like(a, element.maximum)
     half_binade = 2.0 ** (math.floor(math.log2(element.maximum)) - 1)  # 128 for e4m3
-    multiplier = one / a * top if recipe.scale_rule is ScaleRule.INVERSE_PRODUCT else top / a
+    multiplier = ones / a * top if recipe.scale_rule is ScaleRule.INVERSE_PRODUCT else top / a
 
     match recipe.scale_rule:
         case ScaleRule.POWER_OF_TWO:
@@ -55,9 +55,9 @@ def quantize(
         case ScaleRule.QUOTIENT:
             formed = a / top
         case ScaleRule.PRODUCT:
-            formed = a * (one / top)
+            formed = a * (ones / top)
         case ScaleRule.INVERSE | ScaleRule.INVERSE_PRODUCT:
-            formed = one / multiplier
+            formed = ones / multiplier
     scales = formed if recipe.rounding is Rounding.NEVER else formed.bfloat16().float()
     s = scales if recipe.rounding is Rounding.FIRST else formed
     if recipe.subnormal_divisor:
@@ -71,7 +71,7 @@ def quantize(
         case CodeRule.PRESCALE:
             scaled = w * top / a
         case CodeRule.RECIPROCAL:
-            scaled = w * (one / s)
+            scaled = w * (ones / s)
         case CodeRule.MULTIPLIER:
             scaled = w * multiplier
     if recipe.zero_scale:
@@ -123,17 +123,15 @@ class ReferenceBackend(Backend):
         self, kernel: Kernel, weights: Bits, codes: Bytes, scales: Bits, given: float | None = None
     ) -> None:
         weight = torch.from_numpy(weights).view(TORCH_DTYPES[kernel.dtype])
-        fp8 = torch.from_numpy(codes).view(SAFETENSORS_DTYPES[kernel.element.dtype])
+        stored = torch.from_numpy(codes).view(SAFETENSORS_DTYPES[kernel.element.dtype])
         scale = torch.from_numpy(scales).view(TORCH_SCALE_DTYPES[kernel.arithmetic.scale_dtype])
         if kernel.inverse:
-            fp8 = reference_fp4.values_of(fp8) if kernel.element.packed else fp8
-            weight.copy_(dequantize(fp8, scale, kernel.block, weight.dtype))
+            values = reference_fp4.values_of(stored) if kernel.element.packed else stored
+            weight.copy_(dequantize(values, scale, kernel.block, weight.dtype))
+            return
+        if kernel.element.packed:
+            results = reference_fp4.quantize(weight, kernel.block.cols, kernel.arithmetic, given)
         else:
-            if kernel.element.packed:
-                results = reference_fp4.quantize(
-                    weight, kernel.block.cols, kernel.arithmetic, given
-                )
-            else:
-                results = quantize(weight, kernel.block, kernel.arithmetic, given, kernel.element)
-            fp8.copy_(results[0])
-            scale.copy_(results[1])
+            results = quantize(weight, kernel.block, kernel.arithmetic, given, kernel.element)
+        stored.copy_(results[0])
+        scale.copy_(results[1])

@@ -59,7 +59,7 @@ def _nv_scales(
     w: torch.Tensor, a: torch.Tensor, g: torch.Tensor, rule: ScaleRule
 ) -> tuple[torch.Tensor, torch.Tensor]:
     # Tensor by tensor: on CUDA, torch turns `a / 6` into a product.
-    one, six = torch.ones_like(a), torch.full_like(a, 6)
+    ones, six = torch.ones_like(a), torch.full_like(a, 6)
     match rule:
         case ScaleRule.NV_DIVISOR:
             s = _e4m3(g * (a / six).bfloat16().float()).float()
@@ -71,9 +71,9 @@ def _nv_scales(
             return s, s * g
         case ScaleRule.NV_QUOTIENT:
             s = _e4m3((a / six / g).clamp(min=2.0**-6)).float()
-            return s, one / g / s
+            return s, ones / g / s
     s = _searched(w, a, a / g, _e4m3(a / g / six))
-    return s, one / (s * g)
+    return s, ones / (s * g)
 
 
 def _searched(

@@ -24,8 +24,8 @@ from fp8convert.quant.tensor_api_shards import is_sharded, on_block_edges, shard
 
 Tensor = torch.Tensor
 Launch = Callable[..., None]  # `run`, or nothing where torch.compile asks only for the shapes
-_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
-_SCALE_DTYPES = {theirs: ours for ours, theirs in TORCH_SCALE_DTYPES.items() if ours > 0}
+_DTYPES = {dtype: kind for kind, dtype in TORCH_DTYPES.items()}
+_SCALE_DTYPES = {dtype: kind for kind, dtype in TORCH_SCALE_DTYPES.items() if kind > 0}
 _SCALE_DTYPES[torch.uint8] = ScaleDtype.E8M0
 _LIBRARY = torch.library.Library("fp8convert", "DEF")
 
@@ -143,26 +143,23 @@ def _dequantize(
     launch: Launch, codes: Tensor, scales: Tensor, block: str, dtype: torch.dtype
 ) -> Tensor:
     check_matrix(codes)
-    if (
-        codes.dtype != torch.float8_e4m3fn
-        or scales.dtype not in _SCALE_DTYPES
-        or scales.device != codes.device
-    ):
-        raise Fp8ConvertError(
-            f"The codes are {codes.dtype} on {codes.device}, and the scales {scales.dtype} on "
-            f"{scales.device}. Give float8_e4m3fn with float32, bfloat16 or e8m0 scales, on one "
-            "device."
-        )
     size = (scheme := parse_scheme(block)).block
     _refuse_fp4(scheme, "dequantize_fp4")
+    has_codes = codes.dtype == SAFETENSORS_DTYPES[scheme.element.dtype]
+    if not has_codes or scales.dtype not in _SCALE_DTYPES or scales.device != codes.device:
+        raise Fp8ConvertError(
+            f"The codes are {codes.dtype} on {codes.device}, and the scales {scales.dtype} on "
+            f"{scales.device}. Give {scheme.element.torch_dtype} with float32, bfloat16 or e8m0 "
+            "scales, on one device."
+        )
     wanted = (*codes.shape[:-2], *size.grid(*codes.shape[-2:]))
     if tuple(scales.shape) != wanted and not (scales.numel() == 1 and all(n == 1 for n in wanted)):
         raise Fp8ConvertError(
             f"Codes {list(codes.shape)} in {scheme} blocks have scales {list(wanted)}, not "
             f"{list(scales.shape)}. Give the block that they were made with."
         )
-    weights = codes.new_empty(codes.shape, dtype=dtype)
-    kernel = Kernel.to_dequantize(kernel_dtype_of(dtype), size, _SCALE_DTYPES[scales.dtype])
+    weights, stored = codes.new_empty(codes.shape, dtype=dtype), _SCALE_DTYPES[scales.dtype]
+    kernel = Kernel.to_dequantize(kernel_dtype_of(dtype), size, stored, scheme.element)
     launch(kernel, [codes], weights, scales.contiguous())
     return weights
 
@@ -193,7 +190,8 @@ _dequantize_op = register_op(
 
 
 Quantized = tuple[Tensor, Tensor]
-_SCALE_NAMES: dict[object, str] = {theirs: str(ours) for ours, theirs in TORCH_SCALE_DTYPES.items()}
+_SCALE_NAMES: dict[object, str] = {dtype: str(kind) for kind, dtype in TORCH_SCALE_DTYPES.items()}
+_OUT_SCALE_NAMES = _SCALE_NAMES | {torch.uint8: "e8m0"}
 
 
 @overload
@@ -238,22 +236,26 @@ def quantize(
     options = _text(recipe), _text(block), _SCALE_NAMES.get(scale_dtype) or _text(scale_dtype)
     if isinstance(weight, Tensor) or hasattr(weight, "shape") or not isinstance(weight, Iterable):
         return _quantize_tensor(cast(Tensor, weight), options, out)
-    weight = [checked(one, "A weight", may_be_sharded=True) for one in weight]
-    if out is not None or any(is_sharded(one) for one in weight):
-        pairs = [None] * len(weight) if out is None else out
-        if not isinstance(pairs, (list, tuple)) or len(pairs) != len(weight):
-            raise Fp8ConvertError(f"`out` does not fit {len(weight)} weights. Give each a pair.")
-        return [_quantize_tensor(one, options, pairs[at]) for at, one in enumerate(weight)]
+    weights = [checked(tensor, "A weight", may_be_sharded=True) for tensor in weight]
+    if out is None and not any(is_sharded(tensor) for tensor in weights):
+        return _quantize_by_shape(weights, options)
+    pairs = [None] * len(weights) if out is None else out
+    if not isinstance(pairs, (list, tuple)) or len(pairs) != len(weights):
+        raise Fp8ConvertError(f"`out` does not fit {len(weights)} weights. Give each a pair.")
+    return [_quantize_tensor(tensor, options, pairs[at]) for at, tensor in enumerate(weights)]
+
+
+def _quantize_by_shape(weights: list[Tensor], options: tuple[str, str, str]) -> list[Quantized]:
     alike: dict[object, list[int]] = {}
-    for place, tensor in enumerate(weight):
+    for place, tensor in enumerate(weights):
         kind = *[index(n) for n in tensor.shape], tensor.dtype, tensor.device
         alike.setdefault(kind, []).append(place)
     results: dict[int, Quantized] = {}
     for places in alike.values():
-        codes, scales = _quantize_alike_op([weight[place] for place in places], *options)
-        for place, one, its_scales in zip(places, codes.unbind(), scales.unbind(), strict=True):
-            results[place] = one, its_scales
-    return [results[place] for place in range(len(weight))]
+        stacks = _quantize_alike_op([weights[place] for place in places], *options)
+        for place, codes, scales in zip(places, *[stack.unbind() for stack in stacks], strict=True):
+            results[place] = codes, scales
+    return [results[place] for place in range(len(weights))]
 
 
 def _quantize_tensor(weight: Tensor, options: tuple[str, str, str], out: Any) -> Quantized:
@@ -261,10 +263,10 @@ def _quantize_tensor(weight: Tensor, options: tuple[str, str, str], out: Any) ->
     if out is not None:
         if not isinstance(out, (list, tuple)) or len(out) != 2:
             raise Fp8ConvertError("`out` is not a pair. Give (codes, scales).")
-        codes, scales = (checked(one, "A tensor in `out`") for one in out)
+        codes, scales = (checked(tensor, "A tensor in `out`") for tensor in out)
         if codes.itemsize != 1:
             raise Fp8ConvertError(f"`out` begins with {codes.dtype}. Give (codes, scales).")
-        dtype = options[2] or _SCALE_NAMES.get(scales.dtype, "e8m0" * (scales.dtype == torch.uint8))
+        dtype = options[2] or _OUT_SCALE_NAMES.get(scales.dtype, "")
         _quantize_into_op(weight, codes, scales, *options[:2], dtype)
         return out[0], out[1]
     if not is_sharded(weight):

@@ -66,10 +66,12 @@ def _quantize(
         return codes, scales, weight.new_empty(0, dtype=torch.float32)
     if amax is None:
         amax = largest_magnitude(weight)
-    own = _global_scale(amax.to(weight.device, torch.float32).expand(rows[:-1]), arithmetic)
-    launch(kernel, [weight], codes, scales, own.reshape(-1).contiguous())
+    global_scale = _global_scale(
+        amax.to(weight.device, torch.float32).expand(rows[:-1]), arithmetic
+    )
+    launch(kernel, [weight], codes, scales, global_scale.reshape(-1).contiguous())
     is_divisor = arithmetic.scale_rule is ScaleRule.NV_DIVISOR
-    return codes, scales, own if divisor == is_divisor else own.reciprocal()
+    return codes, scales, global_scale if divisor == is_divisor else global_scale.reciprocal()
 
 
 def largest_magnitude(weight: Tensor) -> Tensor:
@@ -88,8 +90,8 @@ def _largest_of_shards(weight: Any) -> Tensor:
     for cut, ranks in zip(weight.placements, weight.device_mesh.shape, strict=True):
         if cut.is_shard() and cut.dim >= weight.dim() - 2:
             shape[cut.dim] = ranks
-    own = largest_magnitude(weight.to_local())[..., None, None]
-    return gathered(sharded_like(weight, own, shape)).amax((-2, -1))
+    local = largest_magnitude(weight.to_local())[..., None, None]
+    return gathered(sharded_like(weight, local, shape)).amax((-2, -1))
 
 
 def _dequantize(
@@ -101,22 +103,12 @@ def _dequantize(
     dtype: torch.dtype,
 ) -> Tensor:
     check_matrix(codes)
-    scheme, shape = (
-        MXFP4 if global_scale is None else NVFP4,
-        (*codes.shape[:-1], 2 * codes.shape[-1]),
-    )
+    scheme = MXFP4 if global_scale is None else NVFP4
+    shape = *codes.shape[:-1], 2 * codes.shape[-1]
     allowed = (torch.uint8, torch.float8_e8m0fnu) if scheme is MXFP4 else (torch.float8_e4m3fn,)
-    fits = (
-        (*scales.shape[:-1], scales.shape[-1] * scheme.block.cols) == shape
-        if scales.dim()
-        else False
-    )
-    if (
-        codes.element_size() != 1
-        or scales.dtype not in allowed
-        or not fits
-        or scales.device != codes.device
-    ):
+    fits = scales.dim() and (*scales.shape[:-1], scales.shape[-1] * scheme.block.cols) == shape
+    has_dtypes = codes.element_size() == 1 and scales.dtype in allowed
+    if not (has_dtypes and fits and scales.device == codes.device):
         raise Fp8ConvertError(
             f"The codes are {codes.dtype} {list(codes.shape)}, and the scales {scales.dtype} "
             f"{list(scales.shape)}. Give packed bytes, on one device with an e8m0 scale for each "
@@ -152,7 +144,7 @@ def quantize_fp4(
     scheme: str = "nvfp4",
     recipe: str | None = None,
     *,
-    amax: Tensor | None = None,
+    amax: Tensor | float | None = None,
     divisor: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return a weight's packed codes, its scales and, for NVFP4, each matrix's global scale.
@@ -173,8 +165,8 @@ def quantize_fp4(
         amax = checked(torch.as_tensor(gathered(amax)), "`amax`")
     op = _quantize_shards if is_sharded(weight) else _quantize_op
     scheme = ALIASES[scheme].scheme if scheme in ALIASES else scheme
-    codes, scales, own = op(weight, amax, scheme, recipe or DEFAULT_RECIPE, divisor)
-    return codes, scales, own if scheme == "nvfp4" else None
+    codes, scales, global_scale = op(weight, amax, scheme, recipe or DEFAULT_RECIPE, divisor)
+    return codes, scales, global_scale if scheme == "nvfp4" else None
 
 
 def _quantize_shards(

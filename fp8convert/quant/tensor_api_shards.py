@@ -19,17 +19,17 @@ def on_block_edges(weight: Any, block: Block) -> Any:
     from torch.distributed.tensor import Replicate, Shard
 
     mesh, sides = weight.device_mesh, (*[1] * (weight.dim() - 2), *block)
-    cuts = [one for one in weight.placements if not one.is_replicate()]
+    cuts = [cut for cut in weight.placements if not cut.is_replicate()]
     # FSDP over tensor parallelism cuts one dimension twice, and interleaves the pieces.
-    is_plain = all(type(one) is Shard for one in cuts) and len(set(cuts)) == len(cuts)
+    is_plain = all(type(cut) is Shard for cut in cuts) and len(set(cuts)) == len(cuts)
 
     def can_stay(cut: Any, ranks: int) -> bool:
         size = -(-weight.shape[cut.dim] // ranks)  # of each shard but the last ones
         return ranks == 1 or (sides[cut.dim] != WHOLE and size % sides[cut.dim] == 0)
 
     placements = tuple(
-        one if is_plain and one in cuts and can_stay(one, ranks) else Replicate()
-        for one, ranks in zip(weight.placements, mesh.shape, strict=True)
+        cut if is_plain and cut in cuts and can_stay(cut, ranks) else Replicate()
+        for cut, ranks in zip(weight.placements, mesh.shape, strict=True)
     )
     return weight if placements == weight.placements else weight.redistribute(mesh, placements)
 

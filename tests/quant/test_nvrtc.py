@@ -38,7 +38,7 @@ def cache(tmp_path, monkeypatch):
 def test_the_kernels_compile(arch, inputs):
     inverse = [replace(kernel, inverse=True) for kernel in (*KERNELS[::2], *SPREAD[1:4])]
     for kernel in *KERNELS, *inverse, *SPREAD[arch % 3 :: 3], *FP4[arch % 3 :: 3]:
-        code = nvrtc.cubin(nvrtc.Variant(kernel, arch, arch >= 89, inputs))
+        code = nvrtc.cubin(nvrtc.KernelVariant(kernel, arch, arch >= 89, inputs))
         assert code.startswith(b"\x7fELF")
         assert b".text.kernel" in code
 
@@ -60,7 +60,7 @@ def test_the_kernels_compile_with_the_older_nvrtcs_that_users_have(group, versio
         *SPREAD[version[0] % 3 :: 3],
         *FP4[version[0] % 2 :: 2],
     )
-    variants = [nvrtc.Variant(kernel, *next(targets)) for kernel in kernels]
+    variants = [nvrtc.KernelVariant(kernel, *next(targets)) for kernel in kernels]
     assert {one.source for one in variants} == {p.name for p in kernels_folder().glob("*.cu")}
     done = subprocess.run(
         [sys.executable, "-c", COMPILE, library],
@@ -79,21 +79,23 @@ def test_the_default_kernel_fits_in_64_registers_without_spills(arch):
     """With more, a multiprocessor holds fewer than 1024 threads."""
     from benchmarks.cuda_code import registers_and_spills
 
-    registers, spilled = registers_and_spills(nvrtc.cubin(nvrtc.Variant(DEFAULT, arch, arch >= 89)))
+    registers, spilled = registers_and_spills(
+        nvrtc.cubin(nvrtc.KernelVariant(DEFAULT, arch, arch >= 89))
+    )
     assert 32 < registers <= 64  # the weights alone take 32
     assert not spilled
 
 
 @pytest.mark.parametrize("inverse", [False, True])
 def test_a_matrix_that_32_bits_cannot_index_is_refused(inverse):
-    variant = nvrtc.Variant(replace(DEFAULT, block=NVFP4.block, inverse=inverse), 90, True)
+    variant = nvrtc.KernelVariant(replace(DEFAULT, block=NVFP4.block, inverse=inverse), 90, True)
     assert variant.grid(1 << 18, 1 << 17) < 1 << 31
     with pytest.raises(Fp8ConvertError, match="too large for one launch"):
         variant.grid(1 << 20, 1 << 17)
 
 
 def test_the_macros_are_the_same_where_enums_format_as_in_python_3_10(monkeypatch):
-    variant = nvrtc.Variant(DEFAULT, 90, hardware_cast=True)
+    variant = nvrtc.KernelVariant(DEFAULT, 90, hardware_cast=True)
     macros = variant.macros
     monkeypatch.setattr(ScaleDtype, "__format__", lambda self, spec: format(str(self), spec))
     assert variant.macros == macros
@@ -102,22 +104,22 @@ def test_the_macros_are_the_same_where_enums_format_as_in_python_3_10(monkeypatc
 
 def test_a_compiler_error_is_our_error():
     with pytest.raises(Fp8ConvertError, match="NVRTC cannot compile"):
-        nvrtc.cubin(nvrtc.Variant(DEFAULT, 80, hardware_cast=True))
+        nvrtc.cubin(nvrtc.KernelVariant(DEFAULT, 80, hardware_cast=True))
 
 
 def test_the_cache_spares_a_second_compilation_unless_it_is_damaged(cache, monkeypatch):
-    variant = nvrtc.Variant(DEFAULT, 90, hardware_cast=True)
+    variant = nvrtc.KernelVariant(DEFAULT, 90, hardware_cast=True)
     code = nvrtc.cubin(variant)
     monkeypatch.setattr(nvrtc, "_compile", lambda *_: b"compiled again")
     assert nvrtc.cubin(variant) == code
-    assert nvrtc.cubin(nvrtc.Variant(DEFAULT, 90, hardware_cast=False)) == b"compiled again"
+    assert nvrtc.cubin(nvrtc.KernelVariant(DEFAULT, 90, hardware_cast=False)) == b"compiled again"
     for path in cache.rglob("*.kernel"):
         path.write_bytes(path.read_bytes()[:-1])
     assert nvrtc.cubin(variant) == b"compiled again"
 
 
 def test_code_from_another_nvrtc_is_not_taken_from_the_cache(monkeypatch):
-    variant = nvrtc.Variant(DEFAULT, 90, hardware_cast=True)
+    variant = nvrtc.KernelVariant(DEFAULT, 90, hardware_cast=True)
     nvrtc.cubin(variant)
     monkeypatch.setattr(nvrtc, "_compile", lambda *_: b"compiled again")
     monkeypatch.setattr(nvrtc, "version", lambda: (12, 0))
@@ -126,4 +128,4 @@ def test_code_from_another_nvrtc_is_not_taken_from_the_cache(monkeypatch):
 
 def test_a_cache_that_cannot_be_written_is_no_error(cache):
     cache.write_text("a file in the folder's place")
-    assert nvrtc.cubin(nvrtc.Variant(DEFAULT, 90, hardware_cast=True)).startswith(b"\x7fELF")
+    assert nvrtc.cubin(nvrtc.KernelVariant(DEFAULT, 90, hardware_cast=True)).startswith(b"\x7fELF")
