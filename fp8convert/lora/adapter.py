@@ -69,11 +69,11 @@ class Lora(NamedTuple):
 
 
 def _unpickled(files: Files) -> Files:
-    state = {".".join(key): one for key, one in read_file(files, _PICKLED).items()}
+    state = {".".join(key): tensor for key, tensor in read_file(files, _PICKLED).items()}
     shards = VirtualShards(files, state, ())
     if len(shards.sizes) > 1:
         raise Fp8ConvertError(f"{files.label(_PICKLED)} is too large. Save it as safetensors.")
-    routes: Routes = {name: (own, name) for own in (files, shards) for name in own.sizes}
+    routes: Routes = {name: (holder, name) for holder in (files, shards) for name in holder.sizes}
     return Overlay(shards, routes, (files, ""), ())
 
 
@@ -100,7 +100,7 @@ class Adapter:
         return tuple(self._parts.values())
 
     def enter(self, parts: Iterable[Part]) -> None:
-        """Add parts to the account. A stop is raised at once, so no later error can hide it."""
+        """Add parts to the account. Raise at once if one stops the run, before other errors."""
         parts = list(parts)
         if stops := open_stops(parts, self._leave_out):
             raise refusal(stops)
@@ -118,19 +118,21 @@ class Adapter:
                 for t in (a, b)
             ]
             for at in range(0, a.size, _CHUNK):
-                ours, theirs = (r.read(min(_CHUNK, a.size - at), t.offset + at) for r, t in readers)
-                if ours != theirs:
+                first, second = (
+                    r.read(min(_CHUNK, a.size - at), t.offset + at) for r, t in readers
+                )
+                if first != second:
                     return False
         return True
 
     def read(self, factor: Tensor) -> Bits:
         return read_matrix(self.files, Matrix.of(factor))
 
-    def is_transpose(self, one: Lora, other: Lora) -> bool:
+    def is_transpose(self, table: Lora, head: Lora) -> bool:
         """Return whether a head's adapter adds what an embedding's does."""
-        if one.magnitude or one.scale != other.scale:  # DoRA scales rows of one, and columns of one
+        if table.magnitude or table.scale != head.scale:  # DoRA scales them along different sides
             return False
-        pairs = (one.a, other.b), (one.b, other.a)
+        pairs = (table.a, head.b), (table.b, head.a)
         return all(np.array_equal(self.read(a), self.read(b).T) for a, b in pairs)
 
     def _refuse_other_folders(self) -> None:

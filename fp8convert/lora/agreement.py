@@ -11,11 +11,13 @@ from collections.abc import Iterator
 from fp8convert.formats.checkpoint import Checkpoint, is_of_activations
 from fp8convert.lora.adapter import SAVE_AGAIN, Adapter
 from fp8convert.lora.classifier import class_of
-from fp8convert.lora.matching import HEADS, Matching
+from fp8convert.lora.config import AdapterConfig
+from fp8convert.lora.matching import HEADS, Matching, TensorChange
 from fp8convert.messages import some
 from fp8convert.model.names import OLD_BUFFER, experts_module, in_order, module_of, template_of
 from fp8convert.model.settings import decoder_of, facts_of
 from fp8convert.storage.account import Part
+from fp8convert.storage.tensors import Tensor
 
 _FAMILY = re.compile(r"(?:^transformers\.models\.|^unsloth_compiled_module_)(\w+)")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -67,38 +69,60 @@ def _not_targeted(adapter: Adapter) -> Iterator[str]:
 
 
 def _missing(adapter: Adapter, base: Checkpoint, matching: Matching) -> Iterator[tuple[str, str]]:
-    """Yield a key of the config, and a tensor or module that it calls for in vain."""
-    config, rules = adapter.config, base.rules
-    names = _TrainedNames(matching)
+    """Yield each tensor or module that the adapter lacks, after the config key that names it."""
+    config, names = adapter.config, _TrainedNames(matching)
     saved_entries = set(map(config.saved_module, adapter.whole))
-    loaded_tower = any(map(rules.in_tower, matching.trained_names))
-    for stored, tensor in matching.tensors.items():
-        if rules.architecture.is_mtp(stored) or rules.optional(stored) or OLD_BUFFER.search(stored):
-            continue
-        change = matching.own_changes.get(stored)
-        shares_embedding = stored.endswith(HEADS) and config.is_set("ensure_weight_tying")
-        if shares_embedding or stored in matching.dropped or _is_scale(stored, base):
-            continue
+    loaded_tower = any(map(base.rules.in_tower, matching.trained_names))
+    for stored, tensor in _trainable(config, base, matching):
+        change = matching.own_changes.get(stored) or TensorChange(tensor)
         name, has_peer = names.of(stored)
-        is_loaded = loaded_tower or not rules.in_tower(stored)
+        is_loaded = loaded_tower or not base.rules.in_tower(stored)
         if entry := config.saved_module(name):
-            if not (change and change.saved) and (is_loaded or entry not in saved_entries):
+            if not change.saved and (is_loaded or entry not in saved_entries):
                 yield "modules_to_save", name
         elif name.endswith(".bias"):
-            if not change and has_peer and config.values.get("bias") == "all":
+            wanted = has_peer and config.values.get("bias") == "all"
+            if wanted and stored not in matching.own_changes:
                 yield "bias", name
-        elif change and change.updates:
+        elif change.updates:
             yield from _missing_experts(adapter, name, set(change.updates), tensor.shape[0])
         elif config.targets_parameter(name):
             if has_peer:
                 yield "target_parameters", name
-        elif name.endswith(".weight") and len(tensor.shape) > 1 and is_loaded:
-            # transformers fuses routed experts, and then PEFT finds no module in them.
-            is_module = has_peer or (names.has_stack_of(stored) and not experts_module(stored))
-            targeted = is_module and config.targets_module(module_of(name))
-            all_linear = has_peer and config.values.get("target_modules") == "all-linear"
-            if targeted or (targeted is None and all_linear):
-                yield "target_modules", module_of(name)
+        elif len(tensor.shape) > 1 and is_loaded and _is_targeted(config, names, stored):
+            yield "target_modules", module_of(name)
+    yield from _missing_rows(config, names, matching)
+
+
+def _trainable(
+    config: AdapterConfig, base: Checkpoint, matching: Matching
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the base's tensors that the model in training had as parameters of their own."""
+    rules = base.rules
+    for name, tensor in matching.tensors.items():
+        is_extra = (
+            rules.architecture.is_mtp(name) or rules.optional(name) or OLD_BUFFER.search(name)
+        )
+        is_tied = name.endswith(HEADS) and config.is_set("ensure_weight_tying")
+        is_scale = base.quantized and is_of_activations(name)
+        if not (is_extra or is_tied or is_scale or name in matching.dropped):
+            yield name, tensor
+
+
+def _is_targeted(config: AdapterConfig, names: "_TrainedNames", stored: str) -> bool:
+    name, has_peer = names.of(stored)
+    # transformers fuses routed experts, and then PEFT finds no module in them.
+    is_module = has_peer or (names.has_stack_of(stored) and not experts_module(stored))
+    if not (is_module and name.endswith(".weight")):
+        return False
+    if (targeted := config.targets_module(module_of(name))) is None:
+        return has_peer and config.values.get("target_modules") == "all-linear"
+    return targeted
+
+
+def _missing_rows(
+    config: AdapterConfig, names: "_TrainedNames", matching: Matching
+) -> Iterator[tuple[str, str]]:
     if config.values.get("trainable_token_indices"):
         for stored in filter(None, (matching.embedding, matching.head)):
             name = module_of(names.of(stored)[0])
@@ -107,14 +131,10 @@ def _missing(adapter: Adapter, base: Checkpoint, matching: Matching) -> Iterator
                 yield "trainable_token_indices", f"trained rows of {name}"
 
 
-def _is_scale(name: str, base: Checkpoint) -> bool:
-    return bool(base.quantized) and is_of_activations(name)
-
-
 def _missing_experts(
     adapter: Adapter, name: str, updated: set[int | None], experts: int
 ) -> Iterator[tuple[str, str]]:
-    """For a stack whose experts each were a module of their own."""
+    """Yield the targeted experts without factors, where each expert was a module in training."""
     if None not in updated:
         stack = name.rsplit(".", 2)[0]
         for module in (f"{stack}.{expert}" for expert in range(experts) if expert not in updated):

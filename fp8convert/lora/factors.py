@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fp8convert.errors import BadSource
-from fp8convert.lora.matching import Update
+from fp8convert.lora.matching import PlacedLora
 from fp8convert.quant.dtypes import Bits, Dtype, Floats
 from fp8convert.quant.merge import Factors
 from fp8convert.storage.files import Files
@@ -23,7 +23,9 @@ class FactorCache:
     def __init__(self, files: Files) -> None:
         self._files, self._lock = files, Lock()
         self._read: Callable[[Tensor], Bits] = lru_cache(_KEPT)(self._read_checked)
-        self.of: Callable[[Update, int, int], Factors] = lru_cache(_KEPT_READY)(self._of)
+        self.of: Callable[[PlacedLora, int, int], Factors] = lru_cache(_KEPT_READY)(self._of)
+        # DoRA's scales of each matrix whose outputs are columns. They take a pass of their own.
+        self.column_lock, self.column_scales = Lock(), dict[tuple[str, int], Floats]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FactorCache, (self._files,)
@@ -33,7 +35,7 @@ class FactorCache:
         with self._lock:
             return Dtype[tensor.dtype].widen(self._read(tensor)[rows])
 
-    def _of(self, update: Update, matrix: int, rows: int) -> Factors:
+    def _of(self, update: PlacedLora, matrix: int, rows: int) -> Factors:
         """Return the factors of one matrix of a stored tensor, which has that many rows."""
         lora, expert = update.lora, matrix if update.expert is None else update.expert
         with self._lock:

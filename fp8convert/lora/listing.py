@@ -100,7 +100,10 @@ def _lay_out(
 ) -> tuple[dict[str, list[Tensor]], dict[str, list[Merged]]]:
     """Return each shard's tensors, and those of them that are merged."""
     shards, merged = base.listing.shards, defaultdict[str, list[Merged]](list)
-    ends = {name: max((t.offset + t.size for t in own), default=0) for name, own in shards.items()}
+    ends = {
+        name: max((t.offset + t.size for t in tensors), default=0)
+        for name, tensors in shards.items()
+    }
     stored_as = {new: old for old, new in base.renamed.items()}
     instead: dict[str, list[Tensor]] = {}  # by the stored name
     changes = matching.changes
@@ -116,7 +119,7 @@ def _lay_out(
         new = Tensor(name, dtype, shape, tensor.offset, file)
         if name == tensor.name:
             instead.setdefault(codes, [])
-            instead |= {one: [] for one in scales}
+            instead |= {part: [] for part in scales}
         else:  # a classifier's head, or one that was tied to this embedding
             instead.setdefault(
                 codes, [] if tensor.name in changes else [tensor._replace(name=codes)]
@@ -129,10 +132,12 @@ def _lay_out(
         source = Parameter(saved._replace(file=WEIGHTS)) if saved else source
         merged[file].append(Merged(new, source, dict(updates), tokens, turned))
     listed = {
-        name: [new for tensor in own for new in instead.get(tensor.name, [tensor])]
-        for name, own in shards.items()
+        name: [new for tensor in tensors for new in instead.get(tensor.name, [tensor])]
+        for name, tensors in shards.items()
     }
-    return listed, {f: sorted(own, key=lambda m: m.tensor.offset) for f, own in merged.items()}
+    return listed, {
+        f: sorted(entries, key=lambda m: m.tensor.offset) for f, entries in merged.items()
+    }
 
 
 def _config(config: Document, matching: Matching, ids: Document, trained: Document) -> Document:

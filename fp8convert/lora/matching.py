@@ -36,8 +36,8 @@ _CONV1D = "gpt2", "gpt-sw3", "openai-gpt", "imagegpt"  # their linear layers are
 _A_TAKES_INPUTS_SINCE = 0, 19, 1  # earlier, the factors of fused experts could be swapped
 
 
-class Update(NamedTuple):
-    """How a `Lora` applies to one stored tensor."""
+class PlacedLora(NamedTuple):
+    """A `Lora`, and how its update is added to one stored tensor."""
 
     lora: Lora
     transposed: bool  # what is added is the transpose of B @ A
@@ -47,27 +47,27 @@ class Update(NamedTuple):
 
     @property
     def is_of_one_matrix(self) -> bool:
-        """Whether the tensor is one matrix to it, as a convolution's is, however it is shaped."""
+        """Whether the update treats the whole tensor as one matrix, as for a convolution."""
         return self.experts == 1 and self.expert is None and self.lora.name.endswith(".weight")
 
 
-class Tokens(NamedTuple):
+class TrainedRows(NamedTuple):
     """Trained rows, which replace the tensor's before any update is added."""
 
     rows: Tensor  # in the adapter
     indices: tuple[int, ...]
 
 
-Updates = Mapping[int | None, Update]  # by the matrix of a stack, or under None for all of them
+Updates = Mapping[int | None, PlacedLora]  # by the matrix of a stack, or under None for all of them
 
 
-class Change(NamedTuple):
+class TensorChange(NamedTuple):
     """Where the values of a merged tensor come from."""
 
     base: Tensor  # gives the dtype and the shard, and the values unless `saved` does
     saved: Tensor | None = None  # in the adapter
     updates: Updates = MappingProxyType({})
-    tokens: Tokens | None = None
+    tokens: TrainedRows | None = None
 
 
 class _NoWeight(Exception):
@@ -97,7 +97,7 @@ class Matching:
         self._is_tied = bool(decoder_of(base.config)[1].get(TIED)) and not self.classifier
         self.head = None if self.classifier else stored_head or self._add_tied_head()
         self.trained_names: dict[str, str] = {}  # by the stored name
-        self.own_changes: dict[str, Change] = {}  # the same, and before a tie shares any
+        self.own_changes: dict[str, TensorChange] = {}  # the same, and before a tie shares any
         self._own_copies: set[str] = set()
         self._match_tensors()
         self.changes = dict(self.own_changes)  # by the name in the output
@@ -141,7 +141,7 @@ class Matching:
         if name in self.tensors:
             return name
         in_tower, alike = self._base.rules.in_tower, self._by_plain_name.get(_plain(name), [])
-        found = [one for one in alike if in_tower(one) == in_tower(name)]
+        found = [stored for stored in alike if in_tower(stored) == in_tower(name)]
         return found[0] if len(found) == 1 else None
 
     def _require(self, name: str, trained_name: str | None = None) -> str:
@@ -155,8 +155,8 @@ class Matching:
         self.trained_names[found] = trained_name or name
         return found
 
-    def _change_of(self, name: str) -> Change:
-        return self.own_changes.get(name) or Change(self.tensors[name])
+    def _change_of(self, name: str) -> TensorChange:
+        return self.own_changes.get(name) or TensorChange(self.tensors[name])
 
     def _match_tensors(self) -> None:
         adapter = self._adapter
@@ -178,7 +178,7 @@ class Matching:
 
     @contextmanager
     def _or_stop(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """Enter tensors that find no weight as a stop. The first stands for them all."""
+        """If the base has no such weight, stop at the first tensor and leave out the others."""
         try:
             yield
         except _NoWeight as missing:
@@ -193,18 +193,14 @@ class Matching:
         if NEW_HEAD.fullmatch(name) and not is_classifier:
             return "If it is a classifier's head, set task_type to SEQ_CLS or TOKEN_CLS."
         named = self._config.values.get("base_model_name_or_path")
-        base = (
-            f"the model that it was trained on ({named})"
-            if named
-            else "the model that it was trained on"
-        )
+        base = "the model that it was trained on" + (f" ({named})" if named else "")
         return f"Give {base}. If this is that model, merge it with PEFT, and convert the result."
 
     def _add_saved(self, name: str, tensor: Tensor) -> None:
         if (found := self._require(name)) in self.own_changes:
             raise self._twice(tensor, found)
         self._adapter.check_dtype(tensor)
-        self.own_changes[found] = Change(self.tensors[found], tensor)
+        self.own_changes[found] = TensorChange(self.tensors[found], tensor)
         if self._config.saved_module(name):
             self._own_copies.add(found)
 
@@ -213,7 +209,7 @@ class Matching:
         self._adapter.check_dtype(tensor)
         if indices := self._config.token_indices(module, found == self.embedding):
             self.own_changes[found] = self._change_of(found)._replace(
-                tokens=Tokens(tensor, indices)
+                tokens=TrainedRows(tensor, indices)
             )
         elif found == self.head and self._is_tied and self._config.values.get(_TOKEN_INDICES):
             self._adapter.enter_tensor(tensor, "not needed", "the head has the embedding's rows")
@@ -236,7 +232,7 @@ class Matching:
             self._adapter.check_dtype(tensor)
             if tensor.shape[1:] not in ((), table.shape[1:], (hidden,)):
                 raise self._misfit(tensor, f"the hidden size of {self._base.name}")
-            self.changes[name] = Change(table, tensor)
+            self.changes[name] = TensorChange(table, tensor)
 
     def _twice(self, tensor: Tensor, name: str) -> Fp8ConvertError:
         return Fp8ConvertError(
@@ -244,7 +240,7 @@ class Matching:
             + SAVE_AGAIN
         )
 
-    def _updates(self, lora: Lora) -> Iterator[tuple[str, int | None, Update]]:
+    def _updates(self, lora: Lora) -> Iterator[tuple[str, int | None, PlacedLora]]:
         """Yield each stored tensor that it changes, the matrix if only one, and the update."""
         module, _, last = lora.name.rpartition(".")
         experts, rest = divmod(lora.a.shape[0], lora.rank)
@@ -255,23 +251,20 @@ class Matching:
             )
         if (single := _ONE_EXPERT.fullmatch(lora.name)) and not self._find(lora.name):
             stack = self._require(single[1], lora.name)
-            yield stack, int(single[2]), Update(lora, self._is_in_out(stack), expert=0)
+            yield stack, int(single[2]), PlacedLora(lora, self._is_in_out(stack), expert=0)
         elif last == "weight" and experts == 1:
             name = self._require(lora.name)
-            yield name, None, Update(lora, lora.is_embedding or self._is_conv1d(name))
+            yield name, None, PlacedLora(lora, lora.is_embedding or self._is_conv1d(name))
         elif self._find(lora.name):
             stack = self._require(lora.name)
-            yield (
-                stack,
-                None,
-                Update(lora, self._is_swapped(lora) != self._is_in_out(stack), experts),
-            )
+            transposed = self._is_swapped(lora) != self._is_in_out(stack)
+            yield stack, None, PlacedLora(lora, transposed, experts)
         else:
             yield from self._split_updates(lora, module, last, experts)
 
     def _split_updates(
         self, lora: Lora, module: str, last: str, experts: int
-    ) -> Iterator[tuple[str, None, Update]]:
+    ) -> Iterator[tuple[str, None, PlacedLora]]:
         """The base stores one by one the experts that were fused in training."""
         names = (self._base.rules.experts or Experts()).names
         if last not in HOLDS or not self._find(f"{module}.0.{names[HOLDS[last][0]]}.weight"):
@@ -283,7 +276,7 @@ class Matching:
         for expert in range(experts):
             for place, part in enumerate(HOLDS[last]):
                 name = self._require(f"{module}.{expert}.{names[part]}.weight", lora.name)
-                yield name, None, Update(lora, swapped, experts, expert, place * rows)
+                yield name, None, PlacedLora(lora, swapped, experts, expert, place * rows)
 
     def _is_conv1d(self, name: str) -> bool:
         """PEFT sets `fan_in_fan_out` for each layer in turn, and saves only the last one's."""
@@ -331,7 +324,7 @@ class Matching:
         return False
 
     def _settle_tie(self) -> bool:
-        """Give a tied head and embedding what each had in training. Return whether they part."""
+        """Apply the changes of a tied head and embedding. Return whether they must be untied."""
         if not (self._is_tied and self.head and self.embedding):
             return False
         names = self.embedding, self.head
@@ -339,30 +332,31 @@ class Matching:
         if not changes:
             return False
         shared = (c.saved for name, c in changes.items() if name not in self._own_copies)
-        plain = Change(self.tensors[self.embedding], next(filter(None, shared), None))
+        plain = TensorChange(self.tensors[self.embedding], next(filter(None, shared), None))
         table, head = (changes.get(name, plain) for name in names)
         head = head._replace(tokens=head.tokens or table.tokens)
-        unties = self._have_parted(table, head)
+        unties = self._differ(table, head)
         if not unties:
             table = head = table._replace(saved=table.saved or head.saved)
         for name, change in zip(names, (table, head), strict=True):
             change = change._replace(base=self.tensors[name], saved=change.saved or plain.saved)
-            if any(change[1:]) if name in self._base.tensors else unties:
+            is_changed = change.saved or change.updates or change.tokens
+            if is_changed if name in self._base.tensors else unties:
                 self.changes[name] = change
         return unties
 
-    def _have_parted(self, table: Change, head: Change) -> bool:
+    def _differ(self, table: TensorChange, head: TensorChange) -> bool:
         if table.saved and head.saved and not self._adapter.are_equal(table.saved, head.saved):
             return True
         if head.tokens and not (table.tokens and table.tokens.indices == head.tokens.indices):
             return True
         if loras := [update.lora for change in (table, head) for update in change.updates.values()]:
-            # Even with `ensure_weight_tying`, PEFT parts the factors when it casts them to fp32.
+            # Even with `ensure_weight_tying`, PEFT unties the factors when it casts them to fp32.
             return len(loras) == 1 or not self._adapter.is_transpose(*loras)
         has_copy = not self._own_copies.isdisjoint((self.embedding, self.head))
         return has_copy and not self._config.is_set("ensure_weight_tying")
 
-    def _check_shapes(self, name: str, change: Change) -> None:
+    def _check_shapes(self, name: str, change: TensorChange) -> None:
         shape = shape_in_bf16(change.base, self._base)
         resizable = name == self.embedding or ".lm_head." in f".{_plain(name)}"
         if saved := change.saved:
@@ -406,7 +400,7 @@ class Matching:
         )
 
 
-def _fits(update: Update, matrix: int | None, shape: tuple[int, ...]) -> bool:
+def _fits(update: PlacedLora, matrix: int | None, shape: tuple[int, ...]) -> bool:
     rows, cols = update.lora.b.shape[0], update.lora.a.shape[1]
     sides = (cols, rows) if update.transposed else (rows, cols)
     if len(shape) < 2:

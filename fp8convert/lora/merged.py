@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from enum import Enum, auto
 from math import prod
-from threading import Event, Lock
-from typing import Any, NamedTuple
+from threading import Event
+from typing import NamedTuple
 
 import numpy as np
 
 from fp8convert.lora.factors import FactorCache
-from fp8convert.lora.matching import Tokens, Update, Updates
+from fp8convert.lora.matching import PlacedLora, TrainedRows, Updates
 from fp8convert.model.weights import Parameter, Weight, WeightData
 from fp8convert.quant.devices import open_cpu
 from fp8convert.quant.dtypes import Bits, Dtype, Floats
@@ -31,7 +31,9 @@ _PIECE = 1 << 19  # weights that are read and merged at once, so that they stay 
 _PACKED_STEP = 32  # columns; a tile of FP4 codes must begin and end on a byte
 
 
-class Part(Enum):
+class Term(Enum):
+    """What a reader gives of base + update. Only `measure_survival` asks for less than both."""
+
     MERGED = auto()
     BASE = auto()
     UPDATE = auto()
@@ -41,7 +43,7 @@ class Merged(NamedTuple):
     tensor: Tensor  # as it is read
     source: Parameter  # its values before the update: the base's, or a whole one of the adapter's
     updates: Updates
-    tokens: Tokens | None = None
+    tokens: TrainedRows | None = None
     turned: bool = False  # its matrices are the transposes of the source's
 
     @property
@@ -70,18 +72,8 @@ class _Tile(NamedTuple):
     cols: int
 
     @property
-    def update(self) -> Update | None:
+    def update(self) -> PlacedLora | None:
         return self.merged.updates.get(None) or self.merged.updates.get(self.matrix)
-
-
-class _ColumnScales:
-    """DoRA's scales of the matrices whose outputs are columns. Each takes a pass of its own."""
-
-    def __init__(self) -> None:
-        self.lock, self.by_matrix = Lock(), dict[tuple[str, int], Floats]()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ColumnScales, ()
 
 
 class MergedFiles(Overlay):
@@ -96,15 +88,21 @@ class MergedFiles(Overlay):
         super().__init__(base, routes, configured, ())
         self.merged, self.adapter = merged, routes[WEIGHTS][0]
         self.sizes = {name: size for name, size in self.sizes.items() if name[0] != "."}
-        self.factors, self.column_scales = FactorCache(self.adapter), _ColumnScales()
-        self._starts = {name: [one.tensor.offset for one in own] for name, own in merged.items()}
+        self.factors = FactorCache(self.adapter)
+        self._starts = {
+            name: [entry.tensor.offset for entry in entries] for name, entries in merged.items()
+        }
         self._needs = {
-            name: {SETTINGS, WEIGHTS, *(part.file for one in own for part in one.source.parts)}
-            for name, own in merged.items()
+            name: {
+                SETTINGS,
+                WEIGHTS,
+                *(part.file for entry in entries for part in entry.source.parts),
+            }
+            for name, entries in merged.items()
         }
 
     def _with_needs(self, names: Collection[str]) -> list[str]:
-        return sorted({one for name in names for one in (name, *self._needs.get(name, ()))})
+        return sorted({needed for name in names for needed in (name, *self._needs.get(name, ()))})
 
     def _by_member(self, names: Collection[str]) -> Iterator[tuple[Files, list[str]]]:
         return super()._by_member(self._with_needs(names))
@@ -125,16 +123,16 @@ class MergedFiles(Overlay):
 
     def split(self, name: str, start: int, end: int) -> Iterator[tuple[int, int, Merged | None]]:
         """Cut a range of a shard into those of merged tensors and those between them."""
-        own, index = self.merged[name], max(bisect_right(self._starts[name], start) - 1, 0)
+        entries, index = self.merged[name], max(bisect_right(self._starts[name], start) - 1, 0)
         while start < end:
-            tensor = own[index].tensor if index < len(own) else None
+            tensor = entries[index].tensor if index < len(entries) else None
             if not tensor or start < tensor.offset:
                 stop = min(end, tensor.offset) if tensor else end
                 yield start, stop, None
             else:
                 stop, index = max(min(end, tensor.offset + tensor.size), start), index + 1
                 if stop > start:
-                    yield start, stop, own[index - 1]
+                    yield start, stop, entries[index - 1]
             start = stop
 
 
@@ -147,10 +145,10 @@ class MergingReader(Reader):
         name: str,
         spans: Sequence[Span] = (),
         stop: Event | None = None,
-        part: Part = Part.MERGED,
+        term: Term = Term.MERGED,
     ) -> None:
         self._files, self._name, self._spans, self._stop = files, name, spans, stop
-        self._part, self._readers = part, dict[str, Reader]()
+        self._term, self._readers = term, dict[str, Reader]()
         self._factors: tuple[Merged, int, Factors] | None = None  # the last that were used
         self._weights: tuple[Merged, list[Weight]] | None = None
 
@@ -170,14 +168,14 @@ class MergingReader(Reader):
             reader.close()
 
     def _fill(self, values: Bits, dtype: Dtype, tile: _Tile) -> None:
-        update = None if self._part is Part.BASE else tile.update
+        update = None if self._term is Term.BASE else tile.update
         if update and update.lora.magnitude:
             floats = self._with_dora(tile, dtype, update, update.lora.magnitude)
-            if self._part is Part.UPDATE:
+            if self._term is Term.UPDATE:
                 floats -= self._floats(tile, dtype)
             round_into(floats, values, dtype)
             return
-        if self._part is Part.UPDATE:
+        if self._term is Term.UPDATE:
             values[:], weights = 0, values
         else:
             weights = self._before_update(tile, dtype, values)
@@ -199,7 +197,7 @@ class MergingReader(Reader):
             self._put_tokens(tokens, tile, weights, dtype)
         return weights
 
-    def _put_tokens(self, tokens: Tokens, tile: _Tile, weights: Bits, dtype: Dtype) -> None:
+    def _put_tokens(self, tokens: TrainedRows, tile: _Tile, weights: Bits, dtype: Dtype) -> None:
         rows = range(tile.row, tile.row + tile.rows)
         places = {row - tile.row: place for place, row in enumerate(tokens.indices) if row in rows}
         if places:
@@ -209,14 +207,14 @@ class MergingReader(Reader):
             round_into(trained, rounded, Dtype.F32 if weights.itemsize == 4 else dtype)
             weights[list(places)] = rounded
 
-    def _factors_of(self, tile: _Tile, update: Update) -> Factors:
+    def _factors_of(self, tile: _Tile, update: PlacedLora) -> Factors:
         merged = tile.merged
         if not self._factors or self._factors[0] is not merged or self._factors[1] != tile.matrix:
             factors = self._files.factors.of(update, tile.matrix, merged.sides[0])
             self._factors = merged, tile.matrix, factors
         return self._factors[2]
 
-    def _floats(self, tile: _Tile, dtype: Dtype, update: Update | None = None) -> Floats:
+    def _floats(self, tile: _Tile, dtype: Dtype, update: PlacedLora | None = None) -> Floats:
         """Return the weights in fp32, with the update added if one is given."""
         weights = self._before_update(tile, dtype)
         floats = (Dtype.F32 if weights.itemsize == 4 else dtype).widen(weights)
@@ -225,7 +223,9 @@ class MergingReader(Reader):
             merge(bits, bits, Dtype.F32, self._factors_of(tile, update), (tile.row, tile.col))
         return floats
 
-    def _with_dora(self, tile: _Tile, dtype: Dtype, update: Update, magnitude: Tensor) -> Floats:
+    def _with_dora(
+        self, tile: _Tile, dtype: Dtype, update: PlacedLora, magnitude: Tensor
+    ) -> Floats:
         """Each norm is summed in the same way, whichever tile needs it."""
         cols = slice(tile.col, tile.col + tile.cols)
         magnitudes = self._files.factors.floats(magnitude)
@@ -237,19 +237,19 @@ class MergingReader(Reader):
         return sums[:, cols] * dora_scales(magnitudes, sums_of_squares(sums, 1))
 
     def _column_scales(
-        self, tile: _Tile, dtype: Dtype, update: Update, magnitudes: Floats
+        self, tile: _Tile, dtype: Dtype, update: PlacedLora, magnitudes: Floats
     ) -> Floats:
-        merged, known = tile.merged, self._files.column_scales
+        merged, known = tile.merged, self._files.factors.column_scales
         key, size = (merged.tensor.name, tile.matrix), prod(merged.sides) * dtype.bits.itemsize
         start = merged.tensor.offset + tile.matrix * size
-        with known.lock:
-            if key not in known.by_matrix:
+        with self._files.factors.column_lock:
+            if key not in known:
                 span, squares = (start, start + size), np.zeros(magnitudes.shape)
                 with closing(MergingReader(self._files, self._name, [span], self._stop)) as reader:
                     for strip in _tiles(merged, *span):
                         squares += sums_of_squares(reader._floats(strip, dtype, update), 0)
-                known.by_matrix[key] = dora_scales(magnitudes, squares)
-            return known.by_matrix[key]
+                known[key] = dora_scales(magnitudes, squares)
+            return known[key]
 
     def _dequantized(self, tile: _Tile) -> Bits:
         pieces = []
@@ -284,7 +284,7 @@ class MergingReader(Reader):
     def _reader(self, file: str) -> Reader:
         if file not in self._readers:
             remote = self._files.remote_bytes([file])  # only those need to know what will be read
-            spans = [span for own, span in self._reads() if own == file] if remote else []
+            spans = [span for name, span in self._reads() if name == file] if remote else []
             self._readers[file] = self._files.open_stored(file, spans, self._stop)
         return self._readers[file]
 

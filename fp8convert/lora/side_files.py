@@ -1,4 +1,4 @@
-"""Join a base's side files to its adapter's, which win: the model was trained with them."""
+"""Combine the side files of a base and an adapter. The adapter's win, as training used them."""
 
 from collections.abc import Callable
 
@@ -55,7 +55,7 @@ def _added_tokens(files: Files) -> set[str]:
 
 
 class SideFiles:
-    """The merged model's: each is the base's, the adapter's, or rewritten from one of those."""
+    """The merged model's side files. Each is the base's, the adapter's, or rewritten."""
 
     def __init__(self, base: Checkpoint, adapter: Adapter) -> None:
         self._base, self._trained = base.files, adapter.folder

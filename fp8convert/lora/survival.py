@@ -8,11 +8,12 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from fp8convert.lora.merged import MergedFiles, MergingReader, Part
+from fp8convert.lora.merged import MergedFiles, MergingReader, Term
 from fp8convert.messages import percent
 from fp8convert.model.weights import Weight, WeightData
 from fp8convert.quant.dtypes import Dtype, Floats
@@ -50,14 +51,14 @@ def measure_survival(
 ) -> tuple[float, float | None] | None:
     """Return the update's relative size and the share that survived, if there is an update."""
     updated = list(_updated(files, outputs))
-    updated = [one for one in updated if one[1].target.scheme] or updated
+    updated = [(name, job) for name, job in updated if job.target.scheme] or updated
     count, sums = min(_TILES, len(updated)), np.zeros(3)
     for number in range(count):
         name, job = updated[number * len(updated) // count]
         rows, cols = job.source.values.shape
         height = min(rows, max(_TILE_SIZE // cols, 1))
         job = job.tile(((rows - height) * number // count, 0, height, cols))
-        base, update = (_read(files, job.source, part) for part in (Part.BASE, Part.UPDATE))
+        base, update = (_read(files, job.source, term) for term in (Term.BASE, Term.UPDATE))
         change = _change_from(base, job.target, folder / name)
         pairs = (base, base), (update, update), (change, update)
         sums += [np.multiply(a, b).sum(dtype=np.float64) for a, b in pairs]
@@ -69,17 +70,20 @@ def measure_survival(
 
 
 def _updated(files: MergedFiles, outputs: Iterable[OutputFile]) -> Iterator[tuple[str, Job]]:
-    places = {one.tensor[3:] for own in files.merged.values() for one in own if one.updates}
+    places = {(m.tensor.file, m.tensor.offset) for m in chain(*files.merged.values()) if m.updates}
     for output in outputs:
         for job in output.jobs:
-            if job.source.tensor[3:] in places and min(p.offset for p in job.target.parts) >= 0:
+            tensor = job.source.tensor
+            if (tensor.file, tensor.offset) in places and min(
+                p.offset for p in job.target.parts
+            ) >= 0:
                 yield output.name, job
 
 
-def _read(files: MergedFiles, weight: Weight, part: Part) -> Floats:
+def _read(files: MergedFiles, weight: Weight, term: Term) -> Floats:
     matrix, dtype = weight.values, Dtype[weight.tensor.dtype]
     bits = np.empty(matrix.shape, dtype.bits)
-    with closing(MergingReader(files, matrix.file, [matrix.span], part=part)) as reader:
+    with closing(MergingReader(files, matrix.file, [matrix.span], term=term)) as reader:
         matrix.read(reader, bits)
     return dtype.widen(bits)
 
