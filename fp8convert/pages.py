@@ -46,7 +46,7 @@ def table(kind: str, columns: Iterable[str], rows: Iterable[tuple[str, str]]) ->
 
 
 def cells(texts: Iterable[str]) -> str:
-    return "".join(f"<td>{text(one)}</td>" for one in texts)
+    return "".join(f"<td>{text(cell)}</td>" for cell in texts)
 
 
 def colour(share: float | None, decades: int = 3) -> str:

@@ -68,7 +68,7 @@ def _in_one_line(ctx: Any, args: Sequence[str]) -> Iterator[None]:
         text = f"{error.format_message().rstrip('.')}. "
         if type(error).__name__ == "NoSuchOption":
             typed = getattr(error, "option_name", "")
-            flags = (flag for one in ctx.command.get_params(ctx) for flag in one.opts)
+            flags = (flag for parameter in ctx.command.get_params(ctx) for flag in parameter.opts)
             hint = did_you_mean(typed, (flag for flag in flags if flag.startswith("--")))
             text = f"{ctx.info_name} has no flag {typed}. {hint}"
         with failures_reported(as_json):

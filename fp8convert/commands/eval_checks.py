@@ -6,7 +6,9 @@ from fp8convert.compare.configs import Effect
 from fp8convert.compare.pairs import Difference, Pair
 from fp8convert.compare.passes import compare_pairs
 from fp8convert.compare.side_files import changes_beside_weights
+from fp8convert.compare.static_scales import check_static_scales
 from fp8convert.compare.strips import Comparison
+from fp8convert.compare.structure import load_errors
 from fp8convert.compare.tallies import MOST_RELATIVE_ERROR, MOST_RELATIVE_ERROR_OF_FP4, Tally
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint, is_of_activations
 from fp8convert.formats.config import STATIC
@@ -14,6 +16,8 @@ from fp8convert.messages import Progress, counted, percent, some
 from fp8convert.model.names import experts_module, in_order, is_weight_matrix, module_of
 from fp8convert.storage.sources import JoinedFiles
 from fp8convert.stream.buffers import parse_limits
+
+LABELS = "the source", "the FP8 model"
 
 
 def changes_from(
@@ -23,7 +27,7 @@ def changes_from(
     changes, _ = changes_beside_weights(source, model, source)
     for change in changes:
         if change.effect is not Effect.REMARK:
-            yield f"{change.text('the source', 'the FP8 model')} The figures may not show that."
+            yield f"{change.text(*LABELS)} The figures may not show that."
     if missing := [str(found.tensor) for found in differences if found.kind == "only_in_a"]:
         yield f"Only the source has {some(missing)}. The figures may not show that."
 
@@ -36,8 +40,15 @@ def unused_scales(model: Checkpoint, activations: bool) -> Iterator[str]:
     if of_cache:
         yield "what the KV cache's static scales cost, since the cache is left unquantized"
     if config and STATIC in config.activations and scales != of_cache and not activations:
-        cause = "FP4's are not modelled" if model.has_fp4 else "--activations was not given"
-        yield f"what the activations' static scales cost, since {cause}"
+        yield "what the activations' static scales cost, since --activations was not given"
+
+
+def faults_for_loaders(model: Checkpoint, files: JoinedFiles) -> Iterator[str]:
+    """Our own reader tolerates these."""
+    if errors := load_errors(model):
+        yield f"Loaders would not get these weights. {errors[0].text}"
+    findings = check_static_scales(model, files)
+    yield from [found.text for found in findings if found.severity == "error"][:1]
 
 
 def check_weights(
@@ -59,7 +70,7 @@ def check_weights(
         unchecked.append(
             f"the cost of weights that a text does not exercise: {some(in_order(idle))}"
         )
-    pairs = [pair for pair in pairs if _is_doubted(pair.b.tensor.name, ran)]
+    pairs = [pair for pair in pairs if _may_not_have_run(pair.b.tensor.name, ran)]
     tallies = compare_pairs(comparison, pairs, files, parse_limits(None, None), report)
     far = [(pair, tally) for pair, tally in zip(pairs, tallies, strict=True) if _is_far(tally)]
     weights = [(pair, tally) for pair, tally in far if _is_weight(pair, model)]
@@ -88,7 +99,7 @@ def _unit(name: str) -> str:
     return experts_module(name) or module_of(name)
 
 
-def _is_doubted(name: str, ran: Collection[str]) -> bool:
+def _may_not_have_run(name: str, ran: Collection[str]) -> bool:
     return bool(experts_module(name)) or _unit(name) not in ran
 
 

@@ -47,7 +47,9 @@ def explaining_types(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def _fault_of(name: str, value: Any, annotation: Any) -> str | None:
     is_union = get_origin(annotation) in (Union, UnionType)
-    kinds = [get_origin(one) or one for one in (get_args(annotation) if is_union else [annotation])]
+    kinds = [
+        get_origin(kind) or kind for kind in (get_args(annotation) if is_union else [annotation])
+    ]
     if not all(kind in _WORDS or kind is NoneType for kind in kinds):
         return None
     if any(_is_of(value, kind) for kind in kinds):

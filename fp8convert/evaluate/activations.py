@@ -1,74 +1,100 @@
-"""Round a linear layer's inputs to FP8 and back, as an engine does before it multiplies."""
+"""Round a linear layer's inputs to FP8 or NVFP4 and back, as an engine does."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate.deferred import Deferred, multiply
 from fp8convert.formats.checkpoint import Checkpoint
-from fp8convert.formats.config import STATIC, UNQUANTIZED
+from fp8convert.formats.config import DYNAMIC, STATIC, UNQUANTIZED
 from fp8convert.model.names import input_group, module_of
 from fp8convert.quant.reference import SAFETENSORS_DTYPES
-from fp8convert.quant.schemes import CHANNEL, E4M3, WHOLE, Block, Scheme
+from fp8convert.quant.schemes import CHANNEL, E2M1, E4M3, NVFP4, WHOLE, Block, Scheme
 from fp8convert.quant.tensor_api import dequantize_tensor, quantize
+from fp8convert.quant.tensor_api_fp4 import dequantize_fp4, quantize_fp4
 from fp8convert.storage.files import Files
 from fp8convert.storage.matrix import Matrix, read_matrix
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
+# Ways to round inputs, besides DYNAMIC, STATIC and nvfp4. MX always has powers of two.
+_MX, _UNKNOWN = "mx", "unknown"
 
 
 @dataclass(frozen=True)
 class Activations:
-    """How the inputs of a model's quantized weights are rounded."""
+    """How the inputs of each of a model's quantized weights are rounded."""
 
     model: Checkpoint
-    static: Mapping[str, float]  # by `input_group`
-    asked: str | None = None  # float or ue8m0, for the others
+    static: Mapping[str, float]  # by `input_group`: the largest magnitude over 448
+    asked: str | None = None  # float or ue8m0, for dynamic FP8 scales
 
     def __post_init__(self) -> None:
-        if self.asked and self.asked != self.scales:
-            own = {None: "16 bits", STATIC: "static scales"}.get(self.scales, "powers of two only")
-            raise Fp8ConvertError(f"This model's activations have {own}. Drop --activation-scales.")
+        if self.asked and self.asked not in (self.scales or "").split("+"):
+            words = {None: "16 bits", "ue8m0": "powers of two only"}
+            have = words.get(self.scales, "static scales")
+            raise Fp8ConvertError(
+                f"This model's activations have {have}. Drop --activation-scales."
+            )
 
     @property
     def scales(self) -> str | None:
-        """static, float or ue8m0; None if no weight has FP8 inputs."""
-        schemes = self.model.schemes
-        fp8 = [schemes[name] for name in self.model.linears if self._applies(name, schemes[name])]
-        if not fp8 or self.static:
-            return STATIC if fp8 else None
-        if all(scheme.fixed_scales for scheme in fp8):
-            return "ue8m0"
-        return self.asked or self._usual
+        """static, float, ue8m0 or nvfp4, or several joined by `+`. None if no input is rounded."""
+        ways = set(self._ways.values()) - {None, _UNKNOWN}
+        names = {_MX: "ue8m0", DYNAMIC: self._dynamic_recipe}
+        return "+".join(sorted({names.get(way, way) for way in ways if way})) or None
 
     @property
-    def _usual(self) -> str:
-        config = self.model.quant_config
-        return "ue8m0" if config and config.powers_of_two else "float"
+    def not_modelled(self) -> list[str]:
+        """The FP4 weights whose inputs stay in 16 bits here, though an engine may round them."""
+        return [name for name, way in self._ways.items() if way == _UNKNOWN]
 
-    def _applies(self, name: str, scheme: Scheme) -> bool:
+    @cached_property
+    def _ways(self) -> dict[str, str | None]:
+        return {name: self._way(name, self.model.schemes[name]) for name in self.model.linears}
+
+    @cached_property
+    def _has_fp8_inputs_for_fp4(self) -> bool:
+        return "W4A8" in str(self.model.quantization)  # ModelOpt's name for it
+
+    @property
+    def _dynamic_recipe(self) -> str:
         config = self.model.quant_config
-        left = config and config.group_of(module_of(name)).activations == UNQUANTIZED
-        return not (left or scheme.element.packed)
+        return self.asked or ("ue8m0" if config and config.powers_of_two else "float")
+
+    def _way(self, name: str, scheme: Scheme) -> str | None:
+        if _declared(self.model, name) == UNQUANTIZED:
+            return None
+        is_static = input_group(name) in self.static
+        if scheme.element.packed:  # under MXFP4, each engine and card makes its own choice
+            is_nvfp4 = is_static and scheme.has_global_scale and not self._has_fp8_inputs_for_fp4
+            return NVFP4.name if is_nvfp4 else _UNKNOWN
+        if is_static:
+            return STATIC
+        return _MX if scheme.fixed_scales else DYNAMIC
 
     def rounding(self, name: str, scheme: Scheme) -> Rounding | None:
-        if not self._applies(name, scheme):
+        way = self._way(name, scheme)
+        if way in (STATIC, NVFP4.name):
+            return partial(_static if way == STATIC else _nvfp4, self.static[input_group(name)])
+        if way in (None, _UNKNOWN):
             return None
-        if (scale := self.static.get(input_group(name))) is not None:
-            return partial(_static, scale)
         # Each token has a scale for each block of the weight's columns.
         block = CHANNEL if scheme.block.cols == WHOLE else Block(1, scheme.block.cols)
-        return partial(
-            _dynamic, "ue8m0" if scheme.fixed_scales else self.asked or self._usual, block
-        )
+        return partial(_dynamic, "ue8m0" if way == _MX else self._dynamic_recipe, block)
 
     def product(self, inputs: torch.Tensor, weight: Deferred) -> torch.Tensor:
         scheme = self.model.schemes.get(name := next(weight.sources()))
         rounding = self.rounding(name, scheme) if scheme and inputs.numel() else None
         return multiply(rounding(inputs) if rounding else inputs, weight)
+
+
+def _declared(model: Checkpoint, name: str) -> str | None:
+    """Return what the config says of a weight's inputs, if there is a config."""
+    config = model.quant_config
+    return config.group_of(module_of(name)).activations if config else None
 
 
 def _dynamic(recipe: str, block: Block, inputs: torch.Tensor) -> torch.Tensor:
@@ -81,15 +107,26 @@ def _static(scale: float, inputs: torch.Tensor) -> torch.Tensor:
     return codes.to(inputs.dtype).mul_(scale)
 
 
+def _nvfp4(scale: float, inputs: torch.Tensor) -> torch.Tensor:
+    """Only the global scale is static. Each 16 values get theirs as they come."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    quantized = quantize_fp4(rows, NVFP4.name, "modelopt", amax=scale * E4M3.maximum)
+    return dequantize_fp4(*quantized, inputs.dtype).reshape(inputs.shape)
+
+
 def static_scales(files: Files, model: Checkpoint) -> dict[str, float]:
-    """Return the stored scales by `input_group`. Engines take the largest of those they fuse."""
+    """Return the stored scales as `Activations.static`. Engines take the largest that they fuse."""
     scales: dict[str, float] = {}
-    config = model.quant_config
-    for name in model.schemes:
+    for name, scheme in model.schemes.items():
         # The config decides: under dynamic activations, no engine uses a scale that was left.
-        is_static = not config or config.group_of(module_of(name)).activations == STATIC
-        if is_static and (tensor := model.input_scale(name)):
-            bits = torch.from_numpy(read_matrix(files, Matrix.flat(tensor)))
-            scale = bits.view(SAFETENSORS_DTYPES[tensor.dtype]).float().max().item()
-            scales[input_group(name)] = max(scale, scales.get(input_group(name), scale))
+        if _declared(model, name) not in (None, STATIC) or not (tensor := model.input_scale(name)):
+            continue
+        if scheme.divides and not tensor.name.endswith("global_scale"):  # it is for FP8 inputs
+            continue
+        bits = torch.from_numpy(read_matrix(files, Matrix.flat(tensor)))
+        values = bits.view(SAFETENSORS_DTYPES[tensor.dtype]).float()
+        if scheme.has_global_scale:
+            values = E2M1.maximum * (1 / values if scheme.divides else values)
+        scale = values.max().item()
+        scales[input_group(name)] = max(scale, scales.get(input_group(name), scale))
     return scales

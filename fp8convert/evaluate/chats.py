@@ -16,7 +16,7 @@ _PROBE = "A probe of the template"
 
 
 @dataclass(frozen=True)
-class Template:
+class ChatTemplate:
     tokenizer: Any
     model: str  # for messages
 

@@ -31,7 +31,9 @@ class Rows(NamedTuple):
     stop: int
 
 
-class Call(NamedTuple):
+class Operation(NamedTuple):
+    """A torch call that makes a weight from others."""
+
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -46,12 +48,12 @@ class Owner(Protocol):
 
 
 class Deferred(Tensor):
-    origin: Rows | Call
+    origin: Rows | Operation
     owner: Owner
 
     @staticmethod
     def __new__(
-        cls: Any, like: Tensor, device: torch.device, origin: Rows | Call, owner: Owner
+        cls: Any, like: Tensor, device: torch.device, origin: Rows | Operation, owner: Owner
     ) -> "Deferred":
         self = Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), dtype=like.dtype, device=device
@@ -126,14 +128,13 @@ class Deferred(Tensor):
             if function not in _IN_PLACE:
                 raise NotImplementedError(f"it changes {next(first.sources())} in place")
             before = Deferred(first, first.device, first.origin, first.owner)
-            first.origin = Call(_IN_PLACE[function], (before, *args[1:]), kwargs)
+            first.origin = Operation(_IN_PLACE[function], (before, *args[1:]), kwargs)
             return first
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if function is aten.index.Tensor and [t.ndim for t in tensors[1:]] == [0] == [
-            *range(len(args[1]))
-        ]:
+        is_one_index = function is aten.index.Tensor and len(args[1]) == 1
+        if is_one_index and [tensor.ndim for tensor in tensors[1:]] == [0]:
             function, args, tensors = aten.select.int, (first, 0, int(tensors[1])), [first]
-        gives_tensors = all("Tensor" in str(one.type) for one in function._schema.returns)
+        gives_tensors = all("Tensor" in str(returned.type) for returned in function._schema.returns)
         if not (gives_tensors and all(isinstance(tensor, Deferred) for tensor in tensors)):
             args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs))
             return function(*args, **kwargs)
@@ -145,11 +146,13 @@ class Deferred(Tensor):
         result = function(*tree_map_only(Deferred, _meta, args), **kwargs)
 
         def deferred(like: Tensor, output: int | None = None) -> Deferred:
-            return Deferred(like, first.device, Call(function, args, kwargs, output), first.owner)
+            return Deferred(
+                like, first.device, Operation(function, args, kwargs, output), first.owner
+            )
 
         if isinstance(result, Tensor):
             return deferred(result)
-        return [deferred(one, output) for output, one in enumerate(result)]
+        return [deferred(like, output) for output, like in enumerate(result)]
 
 
 def _deferred_in(tree: Any) -> Iterator[Deferred]:
@@ -176,7 +179,7 @@ def _as_product(function: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     elif function in _MATMULS and weight.ndim == 2:
         result = weight.owner.product(inputs, weight.t())
     elif function in _MATMULS and weight.ndim == inputs.ndim == 3 and len(inputs) == len(weight):
-        products = (weight.owner.product(one, weight[at].t()) for at, one in enumerate(inputs))
+        products = (weight.owner.product(rows, weight[at].t()) for at, rows in enumerate(inputs))
         result = torch.stack(list(products))
     else:
         return None

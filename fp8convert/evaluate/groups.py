@@ -17,7 +17,7 @@ WHY = "sensitive to quantization"  # in a rules file, and so in `plan`
 _BUDGETS = (0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
 
 
-class Group(NamedTuple):
+class WeightGroup(NamedTuple):
     name: str
     patterns: tuple[str, ...]
     weights: int
@@ -25,7 +25,7 @@ class Group(NamedTuple):
     forced: bool  # --quantize names it, which is stronger than any rules
 
 
-Groups = Mapping[str, Group]  # by `precision_group`
+Groups = Mapping[str, WeightGroup]  # by `precision_group`
 
 
 def groups_of(conversion: Conversion) -> Groups:
@@ -34,18 +34,20 @@ def groups_of(conversion: Conversion) -> Groups:
         if decision.quantize:
             members[precision_group(decision.tensor.name)].append((decision, units))
     groups = {}
-    for key, own in members.items():
-        tensors = [decision.tensor for decision, _ in own]
+    for key, planned in members.items():
+        tensors = [decision.tensor for decision, _ in planned]
         before = sum(2 * prod(t.shape) if t.dtype in ELEMENTS else t.size for t in tensors)
-        after = sum(part.size for _, units in own for unit in units for part in unit.output.parts)
+        after = sum(
+            part.size for _, units in planned for unit in units for part in unit.output.parts
+        )
         first, *others = (module_of(tensor.name) for tensor in tensors)
         fused = (others or len(tensors[0].shape) > 2) and fused_module(tensors[0].name)
-        groups[key] = Group(
+        groups[key] = WeightGroup(
             fused or "+".join([first, *(other.rpartition(".")[2] for other in others)]),
             tuple(dict.fromkeys(_pattern(tensor.name) for tensor in tensors)),
             sum(prod(tensor.shape) for tensor in tensors),
             before - after,
-            any(decision.by == By.QUANTIZE for decision, _ in own),
+            any(decision.by == By.QUANTIZE for decision, _ in planned),
         )
     return groups
 
@@ -110,8 +112,8 @@ def curve_of(
     return tuple(dict.fromkeys(points))
 
 
-def rules_keeping(patterns: Sequence[str], own: Document | None) -> Document:
+def rules_keeping(patterns: Sequence[str], rules: Document | None) -> Document:
     """Add to a user's rules, whose kept weights stay kept."""
-    keep = (own or {}).get("keep", {})
+    keep = (rules or {}).get("keep", {})
     keep = keep if isinstance(keep, dict) else {"kept by your rules": keep}
-    return (own or {}) | {"keep": keep | {WHY: [*keep.get(WHY, ()), *patterns]}}
+    return (rules or {}) | {"keep": keep | {WHY: [*keep.get(WHY, ()), *patterns]}}

@@ -31,15 +31,20 @@ def render_html(result: SensitivityResult) -> str:
         f"<h1>{_headline(result)}</h1>",
         f"<p>Of <code>{pages.text(result.source)}</code>. Each KL divergence is an estimate on the "
         "text that made the choice; <code>fp8convert eval</code> measures it on another.</p>",
-        pages.table("rows facts", (), ((name, pages.cells([one])) for name, one in facts.items())),
+        pages.table(
+            "rows facts", (), ((name, pages.cells([fact])) for name, fact in facts.items())
+        ),
     ]
-    if remarks := [*(f"Warning: {one}" for one in result.warnings), *result.notes]:
-        parts.append(f"<ul>{''.join(f'<li>{pages.text(one)}</li>' for one in remarks)}</ul>")
+    if remarks := [*(f"Warning: {text}" for text in result.warnings), *result.notes]:
+        parts.append(f"<ul>{''.join(f'<li>{pages.text(text)}</li>' for text in remarks)}</ul>")
     parts += "<h2>KL added by each group, by layer and kind</h2>", *_heat_map(result.groups)
     parts += "<h2>KL against size</h2>", _curve(result)
     points = (
-        (percent(one.kept_share), pages.cells([format_size(one.output_bytes), f"{one.kl:.5f}"]))
-        for one in result.curve
+        (
+            percent(point.kept_share),
+            pages.cells([format_size(point.output_bytes), f"{point.kl:.5f}"]),
+        )
+        for point in result.curve
     )
     parts.append(pages.table("rows", ("weights kept", "size", "KL"), points))
     parts += "<h2>Groups, the most KL for each weight first</h2>", _ranking(result)
@@ -60,7 +65,7 @@ def _heat_map(groups: Sequence[RankedGroup]) -> tuple[str, str]:
         row = template_of(group.name)
         rows[group.name if group.layer in rows[row] else row][group.layer] = group
     seen, most = {group.layer for group in groups}, max(group.kl for group in groups) or 1
-    layers = [*sorted(layer for layer in seen if layer is not None), *[None] * (None in seen)]
+    layers = sorted(seen, key=lambda layer: (layer is None, layer))
     keys = "".join(
         pages.key(pages.colour(share, _DECADES), f"{share * most:.1e}")
         for share in (0.01, 0.03, 0.1, 0.3, 1)
@@ -77,8 +82,9 @@ def _cell(group: RankedGroup | None, most: float) -> str:
     if group is None:
         return "<td></td>"
     colour = pages.colour(group.kl / most, _DECADES)
-    title = pages.text(f"{group.name}: {group.kl:.3g}" + ", kept" * group.keep)
-    return f'<td style="background:{colour}" title="{title}">{_KEPT * group.keep}</td>'
+    remark, mark = (", kept", _KEPT) if group.keep else ("", "")
+    title = pages.text(f"{group.name}: {group.kl:.3g}{remark}")
+    return f'<td style="background:{colour}" title="{title}">{mark}</td>'
 
 
 def _curve(result: SensitivityResult) -> str:

@@ -19,6 +19,7 @@ from fp8convert.evaluate.deferred import Deferred, Rows, multiply
 from fp8convert.evaluate.memory import OUT_OF_MEMORY, Cache, available_memory
 from fp8convert.formats.checkpoint import Checkpoint, is_of_activations
 from fp8convert.formats.config import with_quantization
+from fp8convert.lora.matching import shape_in_bf16
 from fp8convert.model.names import is_weight_matrix
 from fp8convert.model.weights import Weight, is_transposed_in_bf16, read_weight
 from fp8convert.quant.devices import open_cpu
@@ -177,7 +178,7 @@ class Model:
 
     def read(self, rows: Rows) -> torch.Tensor:
         if self._blank:
-            shape = self._shape(self.checkpoint.tensors[rows.name])[1:]
+            shape = shape_in_bf16(self.checkpoint.tensors[rows.name], self.checkpoint)[1:]
             return torch.zeros((), device=self.device).expand(rows.stop - rows.start, *shape)
         self.used.add(rows.name)
         return self._cache.get(rows, lambda: self._read(rows).to(self.device))
@@ -199,7 +200,7 @@ class Model:
                 self._floats(w).T if w.values.transposed or turned else self._floats(w)
                 for w in weights
             ]
-            return torch.stack(matrices).reshape(-1, *self._shape(tensor)[1:])
+            return torch.stack(matrices).reshape(-1, *shape_in_bf16(tensor, model)[1:])
         if model.schemes[name].slabs > 1:
             return torch.cat(list(map(self._floats, parameter.weights())))[start:stop]
         return self._floats(parameter.matrix().tile(start, 0, stop - start, tensor.shape[1]))
@@ -212,16 +213,12 @@ class Model:
         bits = read_matrix(self._files, part)
         return torch.from_numpy(bits).view(SAFETENSORS_DTYPES[tensor.dtype])
 
-    def _shape(self, tensor: Tensor) -> tuple[int, ...]:
-        shape, turned = tensor.shape, is_transposed_in_bf16(tensor, self.checkpoint.rules)
-        return (shape[0], shape[2], shape[1]) if turned else shape
-
     def _tensor(self, tensor: Tensor) -> torch.Tensor:
         """Defer matrices, and read the rest: norms, biases and small convolutions."""
         name, dtype, shape, *_ = tensor
         is_float = dtype in WEIGHT_DTYPES
         if name in self.checkpoint.schemes or (is_float and is_weight_matrix(name, shape)):
-            like = torch.empty(self._shape(tensor), device="meta")
+            like = torch.empty(shape_in_bf16(tensor, self.checkpoint), device="meta")
             # Without a cycle, the cache is freed as soon as the model is dropped.
             return Deferred(like, self.device, Rows(name, 0, shape[0]), weakref.proxy(self))
         values = self._stored(tensor, Matrix.flat(tensor)).reshape(shape)
@@ -229,7 +226,9 @@ class Model:
 
     def _state(self, source: Checkpoint) -> dict[str, torch.Tensor]:
         stored = self.checkpoint.tensors.items()
-        state = {name: self._tensor(one) for name, one in stored if not is_of_activations(name)}
+        state = {
+            name: self._tensor(tensor) for name, tensor in stored if not is_of_activations(name)
+        }
         for name, (in_out, module, parts) in source.fused.items():
             count = source.tensors[name].shape[0]
             experts = [[f"{module}.{at}.{part}.weight" for part in parts] for at in range(count)]

@@ -73,9 +73,9 @@ def added_kl(
             predicts = predicting([lengths[at] for at in batch]).to(model.device)
             hidden = model.hidden(padded([windows[at] for at in batch]), product)[predicts]
             step = logits_at_once(model.vocabulary, model.device) // 2
-            own = torch.cat([starts[at][:-1] for at in batch])
-            pieces = zip(hidden.detach().split(step), own.split(step), strict=True)
-            gradients = [_through_head(model, one, probes, at, product) for one, at in pieces]
+            offsets = torch.cat([starts[at][:-1] for at in batch])
+            pieces = zip(hidden.detach().split(step), offsets.split(step), strict=True)
+            gradients = [_through_head(model, rows, probes, at, product) for rows, at in pieces]
             for gradient in torch.cat(gradients, 1):
                 hidden.backward(gradient, retain_graph=True)
             del hidden

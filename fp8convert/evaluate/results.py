@@ -4,11 +4,18 @@ from dataclasses import dataclass
 
 from fp8convert.messages import format_size, percent
 
-_SCALES = {"ue8m0": "power-of-two scales", "float": "float scales", "static": "static scales"}
+_ROUNDINGS = {
+    "ue8m0": "FP8, with power-of-two scales",
+    "float": "FP8, with float scales",
+    "static": "FP8, with static scales",
+    "nvfp4": "NVFP4, with static global scales",
+}
 
 
 def _activations(scales: str | None) -> str:
-    return f"FP8, with {_SCALES[scales]}" if scales else "left out: only the weights are quantized"
+    if not scales:
+        return "left out: only the weights are quantized"
+    return "; ".join(_ROUNDINGS[kind] for kind in scales.split("+"))
 
 
 def _figure(value: float | None, error: float | None, form: str) -> str:
@@ -43,7 +50,8 @@ class EvalResult:
     source_perplexity_error: float | None = None
     perplexity_error: float | None = None
     perplexity_ratio_error: float | None = None
-    activation_scales: str | None = None  # static, float or ue8m0; None if they were left out
+    # static, float, ue8m0 or nvfp4, or several joined by `+`. None if they were left out.
+    activation_scales: str | None = None
     text: str = ""  # its name, without a folder
     text_digest: str = ""  # the start of its SHA-256
     window: int = 0  # the most tokens that a model saw at once
@@ -51,13 +59,13 @@ class EvalResult:
     card: str | None = None  # the file that got the figures
 
     def describe(self) -> dict[str, str]:
-        theirs = _figure(self.source_perplexity, self.source_perplexity_error, ".2f")
+        of_source = _figure(self.source_perplexity, self.source_perplexity_error, ".2f")
         ratio = _figure(self.perplexity_ratio, self.perplexity_ratio_error, ".4f")
         return {
             "KL": f"{_figure(self.kl, self.kl_error, '.5f')} nats",
             "top-1": f"{_figure(self.top1, self.top1_error, '.1%')} agreement",
             "perplexity": f"{_figure(self.perplexity, self.perplexity_error, '.2f')}; the "
-            f"source's is {theirs}",
+            f"source's is {of_source}",
             "ratio": f"{ratio} times the source's perplexity",
             "activations": _activations(self.activation_scales),
             "text": f"{self.tokens:,} tokens of {self.text}, in windows of {self.window}",

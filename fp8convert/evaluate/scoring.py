@@ -31,6 +31,10 @@ class Scores(NamedTuple):
     perplexity: Mean
     perplexity_ratio: Mean  # far more certain than either, since both models saw the same text
 
+    @property
+    def means(self) -> dict[str, Mean]:
+        return {name: mean for name, mean in self._asdict().items() if name != "tokens"}
+
 
 def score(
     source: Model,
@@ -49,17 +53,17 @@ def score(
         for batch in batches(lengths, at_once):
             ids = padded([windows[at] for at in batch]).to(source.device)
             predicts = predicting([lengths[at] for at in batch]).to(source.device)
-            theirs, ours = source.hidden(ids)[predicts], model.hidden(ids, product)[predicts]
+            expected, actual = source.hidden(ids)[predicts], model.hidden(ids, product)[predicts]
             step = logits_at_once(source.vocabulary, source.device)
-            pieces = (one.split(step) for one in (theirs, ours, ids.roll(-1, 1)[predicts]))
+            pieces = (rows.split(step) for rows in (expected, actual, ids.roll(-1, 1)[predicts]))
             found = [
                 _terms(source.logits(a), model.logits(b, product), targets)
                 for a, b, targets in zip(*pieces, strict=True)
             ]
             terms |= zip(batch, torch.cat(found).split(predicts.sum(1).tolist()), strict=True)
             advance(sum(lengths[at] for at in batch))
-    kl, top1, theirs, ours = torch.cat([terms[at] for at in sorted(terms)]).T
-    perplexities = (mean_of(losses).exp() for losses in (theirs, ours, ours - theirs))
+    kl, top1, expected, actual = torch.cat([terms[at] for at in sorted(terms)]).T
+    perplexities = (mean_of(losses).exp() for losses in (expected, actual, actual - expected))
     return Scores(len(kl), mean_of(kl), mean_of(top1), *perplexities)
 
 
@@ -68,12 +72,12 @@ def predicting(lengths: Sequence[int]) -> torch.Tensor:
     return torch.arange(max(lengths)) < torch.tensor(lengths)[:, None] - 1
 
 
-def _terms(theirs: torch.Tensor, ours: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def _terms(expected: torch.Tensor, actual: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """Return each token's KL divergence, top-1 agreement, and loss under both models."""
-    theirs, ours = theirs.log_softmax(-1), ours.log_softmax(-1)
-    losses = (-one.gather(1, targets[:, None])[:, 0] for one in (theirs, ours))
-    kl = (theirs - ours).masked_fill_(theirs == -torch.inf, 0).mul_(theirs.exp()).sum(-1)
-    terms = kl, ours.argmax(-1) == theirs.argmax(-1), *losses
+    expected, actual = expected.log_softmax(-1), actual.log_softmax(-1)
+    losses = (-side.gather(1, targets[:, None])[:, 0] for side in (expected, actual))
+    kl = (expected - actual).masked_fill_(expected == -torch.inf, 0).mul_(expected.exp()).sum(-1)
+    terms = kl, actual.argmax(-1) == expected.argmax(-1), *losses
     return torch.stack([term.cpu().double() for term in terms], 1)
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.evaluate.chats import Template
+from fp8convert.evaluate.chats import ChatTemplate
 from fp8convert.evaluate.models import failures_of
 from fp8convert.evaluate.records import Chat
 from fp8convert.evaluate.texts import Text, whole_characters
@@ -21,7 +21,7 @@ _LONGEST_TOKEN = 100  # characters
 _MARGIN = 1024  # tokens before a cut, which it may change
 
 
-class Tokens(NamedTuple):
+class TokenizedText(NamedTuple):
     parts: list[list[int]]  # of each chat or document
     first: int | None  # what the tokenizer begins a text with, if anything
     cut: bool  # the text has more
@@ -31,9 +31,9 @@ class Tokens(NamedTuple):
         """Begin a window at each chat. Some models need their first token in each."""
         start, windows = [] if self.first is None else [self.first], []
         for part in self.parts:
-            own = start if part[:1] == start else []
-            places = range(len(own), len(part), step := size - len(own))
-            windows += [torch.tensor(own + part[at : at + step]) for at in places]
+            prefix = start if part[:1] == start else []
+            places = range(len(prefix), len(part), step := size - len(prefix))
+            windows += [torch.tensor(prefix + part[at : at + step]) for at in places]
         return [window for window in windows if len(window) > 1]
 
     def stream(self) -> list[torch.Tensor]:
@@ -42,7 +42,7 @@ class Tokens(NamedTuple):
         return [window for window in windows if len(window) > 1]
 
 
-def tokenize(text: Text, files: Files, most: int) -> Tokens:
+def tokenize(text: Text, files: Files, most: int) -> TokenizedText:
     """Return the text's first `most` tokens."""
     if not (files.only_shard or any(map(is_of_tokenizer, files.sizes))):
         raise Fp8ConvertError(
@@ -61,7 +61,7 @@ def tokenize(text: Text, files: Files, most: int) -> Tokens:
         )
     tokenizer.chat_template = trained or tokenizer.chat_template
     parts, unused, left = [], dict[str, None](), most
-    template = Template(tokenizer, files.label())
+    template = ChatTemplate(tokenizer, files.label())
     with failures_of(f"tokenize {text.name}"):
         for part in text.parts(_LONGEST_TOKEN * most):
             unused |= dict.fromkeys(part.unused)
@@ -80,7 +80,7 @@ def tokenize(text: Text, files: Files, most: int) -> Tokens:
             f"The tokenizer of {files.label()} finds under two tokens in the text. Check both."
         )
     note = Note(f"The model does not see these parts of {text.name}: {some([*unused], 20)}.")
-    return Tokens(parts, tokenizer.bos_token_id, left < 0, [note] if unused else [])
+    return TokenizedText(parts, tokenizer.bos_token_id, left < 0, [note] if unused else [])
 
 
 def _first_tokens(tokenizer: Any, words: str, wanted: int, special: bool) -> list[int]:

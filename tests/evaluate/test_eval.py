@@ -8,6 +8,7 @@ from fp8convert import Fp8ConvertError, convert, dequantize
 from fp8convert.cli import views
 from fp8convert.evaluate.scoring import mean_of
 from tests.checkpoints import UP, edited
+from tests.evaluate.serving import perplexity_in_transformers
 from tests.models import add_tokenizer, tiny_model
 
 TEXT = "A short text, of which each byte is one token."
@@ -73,6 +74,30 @@ def test_activations_are_rounded_in_groups_of_128_as_torch_would(tmp_path, scale
     assert abs(result.perplexity - expected) < abs(bare.perplexity - expected) / 4
     assert not result.notes
     assert "Activations were left out" in bare.notes[0]
+
+
+@pytest.mark.parametrize("format", ["compressed-tensors", "modelopt"])
+def test_the_inputs_of_nvfp4_are_rounded_under_their_static_global_scale(tmp_path, format):
+    options = {"scheme": "NVFP4", "format": format, "calibration_text": tmp_path / "text.txt"}
+    arguments = prepared("llama", tmp_path, **options)
+    (tmp_path / "text.txt").write_text(TEXT[::-1])  # on which some inputs are clipped
+    result, bare = (fp8convert.eval(**arguments, activations=flag) for flag in (True, False))
+    expected = perplexity_in_transformers(arguments, activations=True)
+    assert abs(result.perplexity - expected) < abs(bare.perplexity - expected) / 4
+    assert (result.activation_scales, result.unchecked[1:]) == ("nvfp4", ())
+    assert "Add --activations" in bare.notes[0]
+    with pytest.raises(Fp8ConvertError, match="have static scales"):
+        fp8convert.eval(**arguments, activation_scales="float")
+
+
+def test_inputs_that_are_not_modelled_are_named_or_refused(tmp_path):
+    arguments = prepared("qwen3_moe", tmp_path, experts="mxfp4", format="fp8")
+    result = fp8convert.eval(**arguments, activations=True)
+    assert result.activation_scales == "ue8m0"
+    assert "inputs of model.layers.0.mlp.experts" in result.unchecked[1]
+    convert(tmp_path / "src", tmp_path / "weights", scheme="nvfp4")
+    with pytest.raises(Fp8ConvertError, match="leaves activations in 16 bits"):
+        fp8convert.eval(**arguments | {"checkpoint": tmp_path / "weights"}, activations=True)
 
 
 def test_scales_that_a_dynamic_config_leaves_unused_are_not_used(tmp_path):
