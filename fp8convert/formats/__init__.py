@@ -9,7 +9,7 @@ from fp8convert.formats.fp8 import Fp8Format
 from fp8convert.formats.modelopt import MODELOPT, SECOND_FILE, ModelOptFormat, flattened
 from fp8convert.formats.quark import QuarkFormat
 from fp8convert.formats.vendors import MISTRAL, FbgemmFormat, GptOssFormat, MistralFormat
-from fp8convert.quant.schemes import E4M3, ELEMENTS, Scheme
+from fp8convert.quant.schemes import ELEMENTS, Scheme
 from fp8convert.storage.documents import Document
 from fp8convert.storage.listing import Listing
 from fp8convert.storage.tensors import Tensor
@@ -22,6 +22,7 @@ FORMATS: dict[str, Format] = {
     )
 }
 _BY_METHOD = {method: format for format in FORMATS.values() for method in format.methods}
+_FP8_DTYPES = {dtype for dtype, element in ELEMENTS.items() if not element.packed}
 PARAMS = "params.json"
 _SIGNS = {
     r"qweight|qzeros": "GPTQ or AWQ",
@@ -39,9 +40,9 @@ def foreign_layout(tensors: Collection[Tensor], quantization: Document | None) -
 
     FP4 weights must have been joined already.
     """
-    fp8 = {tensor.name for tensor in tensors if tensor.dtype == E4M3.dtype}
+    fp8 = {tensor.name for tensor in tensors if tensor.dtype in _FP8_DTYPES}
     quantized, quantization = False, quantization or {}
-    for name, dtype, shape, *_ in tensors:
+    for name, dtype, shape, _, _ in tensors:
         module, _, last = name.rpartition(".")
         if last != "weight" and (sign := _SIGN.fullmatch(last)):
             return f"{name} belongs to {list(_SIGNS.values())[(sign.lastindex or 1) - 1]} weights"

@@ -20,13 +20,13 @@ from fp8convert.formats import (
 from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
 from fp8convert.formats.config import EXPERT_DTYPE, STATIC, QuantConfig, quantization_config
 from fp8convert.formats.fp8 import FP8
-from fp8convert.formats.joining import fault_of, take_codes, with_schemes
+from fp8convert.formats.joining import add_schemes, fault_of, join_scales
 from fp8convert.messages import Note
 from fp8convert.model.names import experts_module, is_later_expert, is_table, module_of
 from fp8convert.model.rules import Rules, check_rules, clean_names, unwrapped
 from fp8convert.model.weights import Fused, Parameter, as_fused
 from fp8convert.quant.dtypes import Floats
-from fp8convert.quant.schemes import BLOCK_FP8, Scheme
+from fp8convert.quant.schemes import BLOCK_FP8, WHOLE, Scheme
 from fp8convert.storage.documents import Document
 from fp8convert.storage.files import Files
 from fp8convert.storage.listing import Listing
@@ -152,7 +152,9 @@ class Checkpoint:
     def own_tables(self) -> set[str]:
         """The embeddings whose scheme is not that of the linear layers."""
         tables = ((name, scheme) for name, scheme in self.schemes.items() if is_table(name))
-        return {name for name, one in tables if one.shared or one.plain != self.scheme.plain}
+        return {
+            name for name, scheme in tables if scheme.shared or scheme.plain != self.scheme.plain
+        }
 
     @cached_property
     def has_fp4(self) -> bool:
@@ -175,13 +177,19 @@ class Checkpoint:
         return str((self.quantization or {})["quant_method"]) if unread else None
 
     def parameter(self, tensor: Tensor) -> Parameter:
-        found = self.parameters.get(tensor.name, Parameter(tensor))
+        found = self.parameters.get(tensor.name) or Parameter(tensor)
         return found if found.tensor is tensor else found._replace(tensor=tensor)
 
     def input_scale(self, name: str) -> Tensor | None:
         """Return the static scale of a weight's inputs. Fused experts may have one for each."""
+        if not self._has_input_scales:
+            return None
         names = (f"{module_of(name)}{mark}{ending}" for mark in "._" for ending in INPUT_SCALES)
         return next(filter(None, map(self.tensors.get, names)), None)
+
+    @cached_property
+    def _has_input_scales(self) -> bool:
+        return any(name.endswith(INPUT_SCALES) for name in self.parameters)
 
     @cached_property
     def static_fp8(self) -> list[str]:
@@ -239,13 +247,13 @@ class Checkpoint:
 
     def can_split_experts(self) -> bool:
         """Return True if no block of fused experts holds rows of both gate and up."""
-        stacks = (self.parameters[name] for name in self.fused)
-        return all(
-            len(one.fused.parts) == 1
-            or ((rows := one.scheme.block.rows) > 0 and not one.shape[0] // 2 % rows)
-            for one in stacks
-            if one.fused and one.scheme
-        )
+        for name, fused in self.fused.items():
+            stack = self.parameters[name]
+            if stack.scheme and len(fused.parts) > 1:
+                rows = stack.scheme.block.rows
+                if rows == WHOLE or stack.shape[0] // 2 % rows:
+                    return False
+        return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,13 +271,13 @@ def read_checkpoint(listing: Listing, own_rules: Document | None = None) -> Chec
     tensors = {tensor.name: tensor for tensor in stored}
     quantization = find_quantization(listing)
     quant_config = read_quant_config(quantization, listing.config.get(EXPERT_DTYPE))
-    codes = {found.tensor.name: found for found in take_codes(tensors, quant_config)}
+    parameters = join_scales(tensors, quant_config)
+    tensors = {name: parameter.tensor for name, parameter in parameters.items()}
     if sign := foreign_layout(tensors.values(), quantization):
         raise Fp8ConvertError(
             f"{name} is already quantized, in a layout that is not understood: {sign}. Give an "
             "FP8, FP4 or bf16 checkpoint, or use the tool that made this one."
         )
-    parameters = {name: codes.get(name) or Parameter(tensor) for name, tensor in tensors.items()}
     misshapen = {}
     for tensor in (tensor for tensor in tensors.values() if len(tensor.shape) == 3):
         try:
@@ -277,9 +285,7 @@ def read_checkpoint(listing: Listing, own_rules: Document | None = None) -> Chec
             parameters[tensor.name] = parameters[tensor.name]._replace(fused=fused)
         except Fp8ConvertError as error:
             misshapen[tensor.name] = str(error)
-    parameters |= with_schemes(
-        [parameters[name] for name in codes], quant_config, rules.architecture
-    )
+    add_schemes(parameters, quant_config, rules.architecture)
     return Checkpoint(
         listing,
         listing.config,
@@ -297,9 +303,9 @@ def read_checkpoints(listings: Sequence[Listing], own_rules: Document | None) ->
     shared = own_rules or next(filter(None, map(_recorded_rules, listings)), None)
 
     def rules_for(listing: Listing) -> Document | None:
-        return own_rules if has_codes(listing) else shared
+        return own_rules if shared and has_codes(listing) else shared
 
-    return [read_checkpoint(one, rules_for(one) if shared else None) for one in listings]
+    return [read_checkpoint(listing, rules_for(listing)) for listing in listings]
 
 
 def _recorded_rules(listing: Listing) -> Document | None:
@@ -322,6 +328,8 @@ def _after_conversion(rules: Document) -> Document:
 
 def is_of_activations(name: str) -> bool:
     """Return whether a tensor is a static scale or zero point of a layer's input or a KV cache."""
+    if name.endswith("weight"):  # most are, and the search is slow
+        return False
     return name.endswith(_OF_INPUTS) or bool(KV_TENSOR.search(name))
 
 

@@ -1,11 +1,13 @@
 """Whether a checkpoint's config says what its tensors are."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import islice
 
 from fp8convert.formats import FORMATS
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.config import EXPERT_DTYPE, STATIC, Format, QuantConfig
+from fp8convert.formats.encoding import stored_name
 from fp8convert.formats.modelopt import MODELOPT, SECOND_FILE
 from fp8convert.model.names import is_table, module_of
 from fp8convert.model.rules import Rules
@@ -35,27 +37,26 @@ def keys_beside(rules: Rules, experts: Iterable[Scheme]) -> Document:
 
 
 def _misdescribed(model: Checkpoint, config: QuantConfig, format: Format) -> Iterator[str]:
-    for name, scheme in (
-        model.schemes.items()
-        if config.mixed or model.has_fp4 or config.scheme.element.packed
-        else ()
-    ):
-        if is_table(name) or name in model.faults:
+    if not (config.mixed or model.has_fp4 or config.scheme.element.packed):
+        return
+    encoding_of = cache(lambda scheme: format.encoding(scheme.plain))
+    for name, (_, scales, scheme, _, global_scale, stored) in model.parameters.items():
+        if not scheme or is_table(name) or name in model.faults:
             continue
         if (declared := config.group_of(module_of(name)).scheme).name != scheme.name:
             yield f"the {declared.name} scheme for {name}, which is {scheme.name}"
-        elif scheme.element.packed and format.fixed_names:
-            ours = model.parameter(tensor := model.tensors[name])
-            usual = format.encoding(scheme.plain).parameter(name, tensor.shape, ours.fused)
-            for has, wanted in zip(ours.parts, usual.parts, strict=True):
-                if has.name != wanted.name:
-                    yield f"the {format.name} format, in which {has.name} would be {wanted.name}"
+        elif stored and format.fixed_names:
+            usual = encoding_of(scheme)
+            endings = usual.codes, usual.scales, usual.global_scale
+            for part, ending in zip((stored, scales, global_scale), endings, strict=True):
+                if part and part.name != (wanted := stored_name(name, ending)):
+                    yield f"the {format.name} format, in which {part.name} would be {wanted}"
 
 
 def _against_second_file(model: Checkpoint, config: QuantConfig, format: Format) -> Iterator[str]:
     second = format.read(document := model.files.document(SECOND_FILE))
     yield from (f"{text}, in {SECOND_FILE}" for text in format.faults(document))
-    schemes = [{group.scheme for group in one.groups} for one in (config, second) if one]
+    schemes = [{group.scheme for group in said.groups} for said in (config, second) if said]
     if not second or schemes[0] != schemes[1]:
         yield f"another quant_algo than {SECOND_FILE}"
     elif STATIC in second.activations and STATIC not in config.activations:

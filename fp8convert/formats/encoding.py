@@ -1,5 +1,6 @@
 """How one quantized weight appears in a header: the names, dtypes and shapes of its tensors."""
 
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from fp8convert.model.names import TABLE_SHARD
@@ -8,6 +9,8 @@ from fp8convert.quant.schemes import TENSOR, Scheme
 from fp8convert.storage.tensors import Tensor
 
 BLOCKS = "weight_blocks"  # gpt-oss's codes, with a dimension for the 16 bytes of each group
+
+_Shape = tuple[int, ...]
 
 
 class Encoding(NamedTuple):
@@ -28,10 +31,10 @@ class Encoding(NamedTuple):
         tensor, scales, scheme, _, global_scale, stored = parameter
         assert scales and scheme  # noqa: PT018
 
-        def ending(own: Tensor | None) -> str:
-            if own and not tensor.name.endswith("weight"):
-                return "weight" + own.name.removeprefix(tensor.name)
-            return own.name.rpartition(".")[2] if own else ""
+        def ending(part: Tensor | None) -> str:
+            if part and not tensor.name.endswith("weight"):
+                return "weight" + part.name.removeprefix(tensor.name)
+            return part.name.rpartition(".")[2] if part else ""
 
         ranks = len(tensor.shape), len(scales.shape)
         return cls(
@@ -47,28 +50,38 @@ class Encoding(NamedTuple):
 
     def parameter(self, name: str, shape: tuple[int, ...], fused: Fused | None = None) -> Parameter:
         """Return the tensors of a weight with this name and shape."""
-        scheme = self.scheme
+        scheme, (shape, grid, packed) = self.scheme, _shapes(self, shape, fused)
         codes = Tensor(name, scheme.element.dtype, shape)
-        if scheme.block == TENSOR and not fused:
-            grid = self.scalar
-        elif fused or scheme.slabs > 1:
-            grid = Parameter(codes, fused=fused).scale_shape(scheme)
-        else:
-            grid = scheme.block.grid(*shape)
-            if self.grid != "plain":
-                grid = grid[:1] if self.grid == "flat" else (grid[0], 1, grid[1], 1)
         owner = TABLE_SHARD.sub(".weight", name) if scheme.shared else name
         scales = Tensor(stored_name(owner, self.scales), scheme.scale_dtype, grid)
         if not scheme.element.packed:
             return Parameter(codes, scales, scheme, fused)
-        *rows, cols = shape
-        row = (cols // 32, 16) if self.codes == BLOCKS else (cols // 2,)
-        stored = Tensor(stored_name(name, self.codes), self.packed_dtype, (*rows, *row))
+        stored = Tensor(stored_name(name, self.codes), self.packed_dtype, packed)
+        if not self.global_scale:
+            return Parameter(codes, scales, scheme, fused, None, stored)
         number = Tensor(stored_name(name, self.global_scale), "F32", self.scalar)
-        stored = stored._replace(shape=shape) if self.packed_dtype == codes.dtype else stored
-        return Parameter(
-            codes, scales, scheme, fused, number if self.global_scale else None, stored
-        )
+        return Parameter(codes, scales, scheme, fused, number, stored)
+
+
+@lru_cache(maxsize=1024)  # a model has many weights, which then share a few shapes
+def _shapes(
+    encoding: Encoding, shape: _Shape, fused: Fused | None
+) -> tuple[_Shape, _Shape, _Shape]:
+    """Return the shapes of a weight, of its scales, and of its codes if they are packed."""
+    scheme = encoding.scheme
+    if scheme.block == TENSOR and not fused:
+        grid = encoding.scalar
+    elif fused or scheme.slabs > 1:
+        grid = Parameter(Tensor("", scheme.element.dtype, shape), fused=fused).scale_shape(scheme)
+    else:
+        down, across = scheme.block.grid(*shape)
+        grid = {"plain": (down, across), "flat": (down,), "padded": (down, 1, across, 1)}[
+            encoding.grid
+        ]
+    if encoding.packed_dtype == scheme.element.dtype:
+        return shape, grid, shape
+    row = (shape[-1] // 32, 16) if encoding.codes == BLOCKS else (shape[-1] // 2,)
+    return shape, grid, (*shape[:-1], *row)
 
 
 def stored_name(name: str, ending: str) -> str:

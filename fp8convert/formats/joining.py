@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from math import prod
+from typing import Any
 
 from fp8convert.formats import FORMATS
 from fp8convert.formats.config import QuantConfig
@@ -40,90 +41,101 @@ _PACKED_DTYPES = ("U8", "I8", E2M1.dtype)
 _PACKED_NAME = re.compile(r"(.*\.weight|.*\.experts\.\w+_proj)(_packed|_blocks)?")
 
 
-def take_codes(tensors: dict[str, Tensor], config: QuantConfig | None) -> list[Parameter]:
-    """Move each weight's scales out of `tensors`, and give packed codes their weight's entry."""
-    packed = {t.name: t for t in tensors.values() if t.dtype in _PACKED_DTYPES}
-    unpacked = {n: one for n, t in packed.items() if (one := _as_fp4(t, tensors, config))}
-    stored = {one.name: packed[name] for name, one in unpacked.items()}
-    if unpacked:
-        entries = [unpacked.get(name, tensor) for name, tensor in tensors.items()]
-        tensors.clear()
-        tensors.update((tensor.name, tensor) for tensor in entries)
-    codes = [tensor for tensor in tensors.values() if tensor.dtype in ELEMENTS]
+def join_scales(tensors: Mapping[str, Tensor], config: QuantConfig | None) -> dict[str, Parameter]:
+    """Return every tensor but the scales, with its scales. Packed codes get their weight's name."""
+    declared = bool(config and any(group.scheme.element.packed for group in config.groups))
     # NVFP4's scales are e4m3 themselves, so they go before anything takes them for codes.
-    scales = {name: _take(name, SCALES, tensors) for name in stored}
-    parameters = [
-        Parameter(t, scales[t.name], None, None, _take(t.name, GLOBAL_SCALES, tensors), own)
-        if (own := stored.get(t.name))
-        else Parameter(t, _take(t.name, SCALES, tensors))
-        for t in codes
-        if t.name in tensors
-    ]
-    shards = {
-        at: TABLE_SHARD.sub(".weight_scale", one.tensor.name)
-        for at, one in enumerate(parameters)
-        if not one.scales and TABLE_SHARD.search(one.tensor.name)
-    }
-    shared = {name: tensors.pop(name, None) for name in set(shards.values())}
-    for at, name in shards.items():
-        parameters[at] = parameters[at]._replace(scales=shared[name])
+    left, fp4 = dict(tensors), {}
+    for name, tensor in tensors.items():
+        if tensor.dtype in _PACKED_DTYPES and (weight := _unpacked(tensor, tensors)):
+            scales = _find(weight.name, SCALES, left)
+            if declared or _are_of_fp4(scales, weight, config):
+                number = _find(weight.name, GLOBAL_SCALES, left)
+                fp4[name] = Parameter(weight, scales, None, None, number, tensor)
+                _remove(left, scales, number)
+    parameters = {}
+    for name, tensor in left.items():
+        parameter = fp4.get(name) or Parameter(tensor)
+        if tensor.dtype in ELEMENTS and not parameter.stored:
+            parameter = Parameter(tensor, _find(name, SCALES, left) or _shared_scale(name, left))
+        parameters[parameter.tensor.name] = parameter
+    _remove(parameters, *(parameter.scales for parameter in parameters.values()))
     return parameters
 
 
-def _take(name: str, endings: Iterable[str], tensors: dict[str, Tensor]) -> Tensor | None:
+def _find(name: str, endings: Iterable[str], tensors: Mapping[str, Tensor]) -> Tensor | None:
     for ending in endings:
-        if (own := stored_name(name, ending)) in tensors:
-            return tensors.pop(own)
+        if found := tensors.get(stored_name(name, ending)):
+            return found
     return None
 
 
-def _as_fp4(
-    tensor: Tensor, tensors: Mapping[str, Tensor], config: QuantConfig | None
-) -> Tensor | None:
-    """Return the weight that these bytes hold, if the config or their scales say that it is FP4."""
+def _shared_scale(name: str, tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """Return the one scale of all shards of a table."""
+    scale, is_shard = TABLE_SHARD.subn(".weight_scale", name)
+    return tensors.get(scale) if is_shard else None
+
+
+def _remove(by_name: dict[str, Any], *tensors: Tensor | None) -> None:
+    for tensor in filter(None, tensors):
+        by_name.pop(tensor.name, None)
+
+
+def _unpacked(tensor: Tensor, tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """Return the weight that these bytes hold, if they are FP4."""
     found, shape = _PACKED_NAME.fullmatch(tensor.name), tensor.shape
     if not found or len(shape) < 2 or (found[2] and found[1] in tensors):
         return None
-    if found[2] == "_blocks":
+    shape = _unpacked_shape(shape, found[2] == "_blocks", tensor.dtype)
+    return Tensor(found[1], E2M1.dtype, shape, tensor.offset, tensor.file)
+
+
+@lru_cache(maxsize=1024)  # a model has many weights, which then share a few shapes
+def _unpacked_shape(shape: tuple[int, ...], in_blocks: bool, dtype: str) -> tuple[int, ...]:
+    if in_blocks:
         shape = (*shape[:-2], shape[-2] * shape[-1])
-    if tensor.dtype != E2M1.dtype:
-        shape = (*shape[:-1], 2 * shape[-1])
-    name = found[1]
-    scales = next(filter(None, (tensors.get(stored_name(name, one)) for one in SCALES)), None)
-    declared = config and any(group.scheme.element.packed for group in config.groups)
-    group = {"U8": 32, "F8_E8M0": 32, E4M3.dtype: 16 if config else 0}.get(
-        scales.dtype if scales else ""
-    )
-    fits = scales and group and scales.shape == (*shape[:-1], shape[-1] // group)
-    return tensor._replace(name=name, dtype=E2M1.dtype, shape=shape) if declared or fits else None
+    return shape if dtype == E2M1.dtype else (*shape[:-1], 2 * shape[-1])
 
 
-def with_schemes(
-    parameters: Sequence[Parameter], config: QuantConfig | None, model: Architecture
-) -> dict[str, Parameter]:
+def _are_of_fp4(scales: Tensor | None, weight: Tensor, config: QuantConfig | None) -> bool:
+    """Tell by the scales, where the config does not say that any weight is FP4."""
+    groups = {"U8": 32, "F8_E8M0": 32} | ({E4M3.dtype: 16} if config else {})
+    if not scales or scales.dtype not in groups:
+        return False
+    return scales.shape == (*weight.shape[:-1], weight.shape[-1] // groups[scales.dtype])
+
+
+def add_schemes(
+    parameters: dict[str, Parameter], config: QuantConfig | None, model: Architecture
+) -> None:
     """FP4's tensors show its scheme. FP8's is the config's, or else the first usual one to fit."""
-    fp8 = [one for one in parameters if one.scales and not one.stored]
-    declared = config and any(not group.scheme.element.packed for group in config.groups)
-    usual = (
-        BLOCK_FP8 if declared else _first_fitting([p for p in fp8 if not is_table(p.tensor.name)])
-    )
-    joined = {}
-    for one in parameters:
-        name, scales = one.tensor.name, one.scales
+    codes = {name: p for name, p in parameters.items() if p.tensor.dtype in ELEMENTS}
+    usual = BLOCK_FP8
+    if not (config and any(not group.scheme.element.packed for group in config.groups)):
+        fp8 = [p for name, p in codes.items() if p.scales and not (p.stored or is_table(name))]
+        usual = _first_fitting(fp8)
+    for name, parameter in codes.items():
+        tensor, scales, _, fused, global_scale, stored = parameter
         scheme = config.group_of(module_of(name)).scheme if config else usual
-        if one.stored:
-            scheme = _fp4_scheme(one, scheme)
+        if stored:
+            scheme = _fp4_scheme(parameter, scheme)
         else:
-            scheme = usual if scheme.element.packed else scheme
-            if scales and not scales.name.startswith(module_of(name)):
-                scheme = _SHARED
-            elif scales and is_table(name) and fault_of(one._replace(scheme=scheme)):
-                scheme = _first_fitting([one], scheme)
-            elif scales and name.endswith(".qkv_proj.weight"):
-                scheme = _with_slabs(one, scheme, model)
-        scheme = _as_stored(scheme, one.tensor.dtype, scales.dtype if scales else "")
-        joined[name] = Parameter(one.tensor, scales, scheme, *one[3:])
-    return joined
+            scheme = _fp8_scheme(parameter, usual if scheme.element.packed else scheme, model)
+        scheme = _as_stored(scheme, tensor.dtype, scales.dtype if scales else "")
+        parameters[name] = Parameter(tensor, scales, scheme, fused, global_scale, stored)
+
+
+def _fp8_scheme(parameter: Parameter, declared: Scheme, model: Architecture) -> Scheme:
+    name = parameter.tensor.name
+    if not parameter.scales:
+        return declared
+    if not parameter.scales.name.startswith(module_of(name)):
+        return _SHARED
+    if is_table(name) and fault_of(parameter._replace(scheme=declared)):
+        return _first_fitting([parameter], declared)
+    return (
+        _with_slabs(parameter, declared, model) if name.endswith(".qkv_proj.weight") else declared
+    )
 
 
 def _first_fitting(parameters: Sequence[Parameter], otherwise: Scheme = BLOCK_FP8) -> Scheme:
@@ -188,7 +200,8 @@ def fault_of(parameter: Parameter) -> str | None:
 
 def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     """Compare shapes, allowing for dimensions of size 1 that tools leave out or ModelOpt adds."""
-    short = len(shape) < len(wanted)
-    return shape in (wanted, (wanted[0], 1, wanted[-1], 1) * (len(wanted) == 2) or wanted) or (
-        short and [n for n in shape if n != 1] == [n for n in wanted if n != 1]
-    )
+    if shape == wanted or (len(wanted) == 2 and shape == (wanted[0], 1, wanted[1], 1)):
+        return True
+    return len(shape) < len(wanted) and [n for n in shape if n != 1] == [
+        n for n in wanted if n != 1
+    ]

@@ -1,6 +1,7 @@
 """A weight as it is stored: where its values and scales are, including in fused experts."""
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from fp8convert.model.names import usual_name
 from fp8convert.model.rules import HOLDS, Rules
 from fp8convert.quant.backend import Kernel, Operands
 from fp8convert.quant.dtypes import WEIGHT_DTYPES, Bits, Dtype, Floats, ScaleDtype
-from fp8convert.quant.schemes import E2M1, E4M3, WHOLE, Block, Scheme
+from fp8convert.quant.schemes import E2M1, WHOLE, Block, Scheme
 from fp8convert.storage.files import Files
 from fp8convert.storage.header import refuse_tiny_matrices
 from fp8convert.storage.matrix import Matrix, read_matrix
@@ -43,6 +44,8 @@ class Weight(NamedTuple):
 
     def tile(self, row: int, col: int, rows: int, cols: int) -> "Weight":
         """Return any rectangle of the weight, with the scales of the blocks that it touches."""
+        if rows == self.values.rows and cols == self.values.cols:
+            return self
         values = self.values.tile(row, col, rows, cols)
         if not (self.scales and self.scheme):
             return Weight(self.name, self.tensor, values)
@@ -64,8 +67,13 @@ class Weight(NamedTuple):
         multiple of `unit`. Kernels need that, since their blocks begin at the tile's corner.
         """
         assert self.scheme
-        sides = zip(self.scheme.block, self.offset, unit or (0, 0), strict=True)
-        return Block(*(own if own == WHOLE else gcd(own, at, step) for own, at, step in sides))
+        return aligned_block(self.scheme.block, self.offset, unit)
+
+
+@lru_cache(maxsize=1024)
+def aligned_block(block: Block, offset: tuple[int, int], unit: Block | None) -> Block:
+    sides = zip(block, offset, unit or (0, 0), strict=True)
+    return Block(*(side if side == WHOLE else gcd(side, at, step) for side, at, step in sides))
 
 
 class WeightData(NamedTuple):
@@ -99,12 +107,22 @@ class WeightData(NamedTuple):
         """What each block's codes are multiplied by, with any global scale applied."""
         scheme = self.weight.scheme
         assert scheme and self.scales is not None  # noqa: PT018
-        if self.global_scale is None:
+        if self.scales.itemsize > 1:
             return scheme.widen(self.scales)
-        with np.errstate(all="ignore"):
-            apply = np.divide if scheme.divides else np.multiply
-            values: Floats = apply(E4M3.values, self.global_scale.view(np.float32)[0])
-        return values.take(self.scales)
+        return self._scale_table().take(self.scales)
+
+    @property
+    def largest_scale(self) -> float:
+        """The value of the scale with the largest bits. A NaN or a negative one would be that."""
+        assert self.scales is not None
+        index = self.scales.argmax()  # far quicker than `max` on a small array
+        if self.scales.itemsize > 1:
+            return self.scale_values.item(index)
+        return self._scale_table().item(self.scales.item(index))
+
+    def _scale_table(self) -> Floats:
+        global_bits = None if self.global_scale is None else self.global_scale.item()
+        return _scale_table(self.weight.scheme, global_bits)
 
     def rows(self, rows: slice) -> "WeightData":
         """Return a copy of some rows. Each must have its own scales, if there are any."""
@@ -129,6 +147,17 @@ class WeightData(NamedTuple):
         block, element = self.weight.aligned_block(unit), self.weight.scheme.element
         kernel = Kernel.to_dequantize(dtype, block, ScaleDtype.FP32, element)
         return Operands(kernel, self.values, self.repeat(self.scale_values, block).view(np.uint32))
+
+
+@lru_cache(maxsize=1024)
+@np.errstate(all="ignore")
+def _scale_table(scheme: Scheme, global_bits: int | None) -> Floats:
+    """Return the value of each scale of one byte, under the global scale with these bits."""
+    values = scheme.widen(np.arange(256, dtype=np.uint8))
+    if global_bits is None:
+        return values
+    number = np.uint32(global_bits).view(np.float32)
+    return values / number if scheme.divides else values * number
 
 
 def read_weight(files: Files, weight: Weight) -> WeightData:
@@ -188,7 +217,7 @@ class Parameter(NamedTuple):
         if scales and scheme:
             (down, across), itemsize = scheme.block.grid(rows, cols), DTYPE_BITS[scales.dtype] // 8
             grid = Matrix(scales.file, scales.offset, itemsize, down, across, across)
-        number = global_scale and Matrix.flat(global_scale)
+        number = global_scale and Matrix(global_scale.file, global_scale.offset, 4, 1, 1, 1)
         return Weight(name, self.tensor, values, grid, scheme, (0, 0), number)
 
     def weights(self, split: bool = False, slabs: int = 1) -> Iterator[Weight]:

@@ -1,5 +1,6 @@
 """Which units go in each shard and where, and the index that lists them."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
@@ -20,13 +21,10 @@ def plan_files(
 ) -> list[OutputFile]:
     """Plan the shards, the side files and the index."""
     groups = list(_groups(units, max_shard_size))
-    files, names, total = [], {}, 0
-    for number, group in enumerate(groups, 1):
-        name = shard_name(number, len(groups))
-        header, offsets, size = _lay_out(group)
-        files.append(OutputFile(name, size, partial(_known, group), partial(_jobs, group)))
-        names[name] = list(offsets)
-        total += size - len(header)
+    shards = [_Shard(shard_name(at, len(groups)), group) for at, group in enumerate(groups, 1)]
+    files = [OutputFile(shard.name, shard.size, shard.known, shard.jobs) for shard in shards]
+    names = {shard.name: shard.names for shard in shards}
+    total = sum(shard.data_size for shard in shards)
     for name, size in side_files.items():
         whole = Parameter(Tensor(name, "U8", (size,), 0, name))
         files.append(OutputFile(name, size, make_jobs=partial(copies, whole, whole)))
@@ -55,23 +53,29 @@ def _groups(units: Iterable[Unit], max_size: int | None) -> Iterator[list[Unit]]
         yield group
 
 
-def _lay_out(units: Iterable[Unit]) -> tuple[bytes, dict[str, int], int]:
-    return lay_out(part for unit in units for part in unit.output.parts)
+class _Shard:
+    def __init__(self, name: str, units: Sequence[Unit]) -> None:
+        self.name, self._units = name, units
+        header, offsets, self.size = self._lay_out()
+        self.data_size = self.size - len(header)
+        # A dict for every shard would take more memory than the tensors' names do.
+        self.names, self._offsets = list(offsets), array("q", offsets.values())
 
+    def _lay_out(self) -> tuple[bytes, dict[str, int], int]:
+        return lay_out([part for unit in self._units for part in unit.output.parts])
 
-def _known(units: Sequence[Unit]) -> Known:
-    header, offsets, _ = _lay_out(units)
-    yield 0, header
-    for unit in units:
-        if isinstance(unit.fill, bytes):
-            yield offsets[unit.output.tensor.name], unit.fill
+    def known(self) -> Known:
+        header, offsets, _ = self._lay_out()
+        yield 0, header
+        for unit in self._units:
+            if isinstance(unit.fill, bytes):
+                yield offsets[unit.output.tensor.name], unit.fill
 
-
-def _jobs(units: Sequence[Unit]) -> Iterator[Job]:
-    _, offsets, _ = _lay_out(units)
-    for unit in units:
-        if callable(unit.fill):
-            yield from unit.fill(_placed(unit.output, offsets))
+    def jobs(self) -> Iterator[Job]:
+        offsets = dict(zip(self.names, self._offsets, strict=True))
+        for unit in self._units:
+            if callable(unit.fill):
+                yield from unit.fill(_placed(unit.output, offsets))
 
 
 def _placed(output: Parameter, offsets: Mapping[str, int]) -> Parameter:

@@ -12,8 +12,8 @@ from fp8convert.quant.dtypes import Bits, Bytes
 from fp8convert.quant.schemes import E2M1, E4M3, WHOLE
 
 VERSIONS = ("avx512", "avx2", "portable")  # fastest first
-COMPILED = E4M3, E2M1
-
+COMPILED = E4M3, E2M1  # any other element runs on the reference
+_COMPILED_DTYPES = {element.dtype for element in COMPILED}
 
 _JOB = struct.Struct("PPPqqiii iiifffii P")  # kernels/cpu/job.h, with recipe.h in its middle
 
@@ -45,6 +45,9 @@ class CpuBackend(Backend):
     def run(
         self, kernel: Kernel, weights: Bits, codes: Bytes, scales: Bits, given: float | None = None
     ) -> None:
+        if not _is_compiled(kernel):
+            _reference().run(kernel, weights, codes, scales, given)
+            return
         number = None if given is None else ctypes.c_float(given)
         pointer = 0 if number is None else ctypes.addressof(number)
         job = packed_job(kernel, codes, scales, address_of(weights), pointer)
@@ -52,17 +55,27 @@ class CpuBackend(Backend):
 
     def requantize(self, source: Operands, target: Operands, given: float | None = None) -> None:
         # A whole row may be longer than the kernel's panel.
-        if target.kernel.block.cols == WHOLE or target.kernel.element.packed:
+        fits = target.kernel.block.cols != WHOLE and target.kernel.element == E4M3
+        if not (fits and _is_compiled(source.kernel)):
             super().requantize(source, target, given)
         else:
             self._requantize(packed_job(*source), packed_job(*target))
+
+
+def _is_compiled(kernel: Kernel) -> bool:
+    return kernel.element.dtype in _COMPILED_DTYPES
+
+
+def _reference() -> Backend:
+    from fp8convert.quant.devices import open_reference  # which imports this module
+
+    return open_reference()
 
 
 def packed_job(
     kernel: Kernel, codes: Bytes, scales: Bits, weights: int = 0, given: int = 0
 ) -> bytes:
     """Pack the job with `struct`, which is five times faster than a ctypes structure."""
-    assert kernel.element in COMPILED, "the C++ kernel lacks this element: use --device reference"
     rows, cols = codes.shape
     places = weights, address_of(codes), address_of(scales)
     return _JOB.pack(
@@ -81,10 +94,13 @@ def address_of(array: NDArray[Any]) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
 
 
+_COPIED_BYTES = 1 << 15  # below it, copying is quicker than a foreign call
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def same_bytes(a: Bits, b: Bits) -> bool:
     """Compare two C-contiguous arrays. numpy would build a third, and is several times slower."""
+    if a.nbytes < _COPIED_BYTES:
+        return a.tobytes() == b.tobytes()
     return a.nbytes == b.nbytes and not _memcmp(a.ctypes.data, b.ctypes.data, a.nbytes)

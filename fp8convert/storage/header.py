@@ -52,7 +52,7 @@ def read_header(
         )
     for tensor in tensors:
         # In other dtypes, only fused experts are split up.
-        if len(tensor.shape) > 2 and tensor.dtype == "F8_E4M3":
+        if len(tensor.shape) > 2 and tensor.dtype in ("F8_E4M3", "F8_E5M2"):
             refuse_tiny_matrices(tensor)
     return tensors
 

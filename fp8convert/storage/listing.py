@@ -13,6 +13,7 @@ from fp8convert.messages import Note, some
 from fp8convert.storage.account import AS_ASKED, Part, named_by
 from fp8convert.storage.documents import CARD, CONFIG, INDEX, MANIFEST, Document
 from fp8convert.storage.files import Files, Origin
+from fp8convert.storage.migrations import read_manifest
 from fp8convert.storage.side_files import (
     ANOTHER_COPY,
     IN_ADAPTER_FOLDER,
@@ -211,7 +212,7 @@ def recorded_leave_out(files: Files) -> tuple[str, ...]:
 
 def _recorded_choices(files: Files) -> Document | None:
     with suppress(BrokenCheckpoint):
-        match files.document(MANIFEST) if MANIFEST in files.sizes else None:
+        match read_manifest(files):
             case {"choices": dict(choices)}:
                 return choices
     return None

@@ -58,7 +58,9 @@ class Matrix(NamedTuple):
 
     @property
     def span(self) -> Span:
-        return self.offset, self.offset_of(self.rows - 1, self.cols - 1) + self.itemsize
+        _, offset, itemsize, rows, cols, stride, transposed, packed = self
+        last = (cols - 1) * stride + rows - 1 if transposed else (rows - 1) * stride + cols - 1
+        return offset, offset + (last * itemsize >> packed) + itemsize
 
     def transpose(self) -> "Matrix":
         return self._replace(rows=self.cols, cols=self.rows, transposed=not self.transposed)
@@ -72,6 +74,9 @@ class Matrix(NamedTuple):
         return Matrix(self.file, offset, self.itemsize, rows, cols, *self[5:])
 
     def read(self, reader: Reader, into: NDArray[Any]) -> None:
+        if self.stride == self.cols and not self.transposed:
+            reader.read_into(into.data.cast("B"), self.offset)
+            return
         stored = np.empty((self.cols, self.rows), into.dtype) if self.transposed else into
         for run, offset in self._runs(stored):
             reader.read_into(run, offset)
@@ -79,6 +84,9 @@ class Matrix(NamedTuple):
             _transpose(stored, into)
 
     def write(self, sink: Sink, values: NDArray[Any]) -> None:
+        if self.stride == self.cols and not self.transposed:
+            sink.write(values.data.cast("B"), self.offset)
+            return
         stored = np.empty((self.cols, self.rows), values.dtype) if self.transposed else values
         if self.transposed:
             _transpose(values, stored)

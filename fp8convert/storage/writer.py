@@ -12,6 +12,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from fp8convert.errors import Fp8ConvertError, explain, explained
+from fp8convert.storage.files import Sink
 from fp8convert.storage.local import FileReader
 
 # Two hints that Python does not offer. Only Linux has them, and nothing depends on their success.
@@ -21,6 +22,7 @@ _fallocate = getattr(_libc, "fallocate", None)
 _sync_file_range = getattr(_libc, "sync_file_range", None)
 _SYNC_FILE_RANGE_WRITE = 2
 _WRITEBACK_BYTES = 8 << 20
+_LARGEST_GATHERED, _MOST_GATHERED = 1 << 12, 1 << 18  # bytes, outside the memory budget
 
 
 def sync_folder(folder: Path) -> None:
@@ -137,3 +139,38 @@ class Comparer:
 
     def close(self) -> None:
         self._reader.close()
+
+
+class GatheredWrites:
+    """Holds one thread's small writes, and passes neighbours on as one.
+
+    A system call costs more than copying a weight's scales, and a model may have a million.
+    """
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self._pieces, self._size = sink, dict[int, bytes](), 0
+
+    def write(self, data: memoryview, offset: int) -> None:
+        if len(data) > _LARGEST_GATHERED:
+            self._sink.write(data, offset)
+            return
+        self._pieces[offset] = data.tobytes()
+        self._size += len(data)
+        if self._size > _MOST_GATHERED:
+            self.finish()
+
+    def finish(self) -> None:
+        """Pass on what is held. The file itself stays open."""
+        runs: list[tuple[int, bytearray]] = []
+        end = -1
+        for offset, piece in sorted(self._pieces.items()):
+            if offset != end:
+                runs.append((offset, bytearray()))
+            runs[-1][1].extend(piece)
+            end = offset + len(piece)
+        for offset, run in runs:
+            self._sink.write(memoryview(run), offset)
+        self.close()
+
+    def close(self) -> None:
+        self._pieces, self._size = {}, 0

@@ -5,16 +5,17 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from math import prod
 from pathlib import Path
 from threading import Event
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from fp8convert.arguments import MIB, parse_size
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.model.weights import Weight, WeightData
+from fp8convert.model.weights import Weight, WeightData, aligned_block
 from fp8convert.quant.backend import Backend
 from fp8convert.quant.dtypes import Bits
 from fp8convert.quant.schemes import CHANNEL, Block
@@ -28,6 +29,7 @@ LEAST_MEMORY = 1_000_000  # holds the largest block, of fp32, with its codes
 _LARGEST_BUFFER = 32 * MIB
 _REMOTE_THREADS = 8  # they wait for the network more than for a core
 _LONGEST_REQUEST = 512 * MIB
+_TINY_STRIP = 1 << 15  # bytes; its reads and kernels are over before another thread has woken
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ class Budget:
     threads: int
     buffer_bytes: int  # for each thread
     strip_bytes: int  # buffer bytes per strip, unless one row of blocks needs more
-    batch_bytes: int  # buffer bytes per batch of small weights, where calls cost more than cache
     stretch_bytes: int  # bytes read by the strips that a thread takes at once
+    tiny_bytes: int = 0  # strips that read fewer bytes run on one thread at a time
 
 
 def parse_limits(threads: int | None, max_memory: int | str | None) -> Limits:
@@ -73,12 +75,11 @@ def make_budget(
     feeders = 2 * devices if devices > 1 else 1
     threads = limits.threads or max(usable_cores(), feeders, _REMOTE_THREADS if remote_bytes else 1)
     strip = min(preferred_strip, max(limits.memory // threads, LEAST_MEMORY))
-    batch = min(2 * strip, max(limits.memory // threads, strip))
-    buffer = min(max(batch, wanted), _LARGEST_BUFFER, limits.memory)
+    buffer = min(max(strip, wanted), _LARGEST_BUFFER, limits.memory)
     threads = min(threads, limits.memory // buffer)
     # Long requests, but several for each thread, so that all end at about the same time.
     stretch = min(max(remote_bytes // (2 * threads), 2 * strip), _LONGEST_REQUEST)
-    return Budget(threads, buffer, strip, batch, stretch)
+    return Budget(threads, buffer, strip, stretch, 0 if remote_bytes else _TINY_STRIP)
 
 
 _MOST_ARRAYS = 12  # in one buffer
@@ -91,7 +92,7 @@ class Tile(NamedTuple):
     cols: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Tiling:
     shape: tuple[int, int]
     block: Block
@@ -103,9 +104,18 @@ class Tiling:
     @classmethod
     def of(cls, weights: Sequence[Weight], extra_bytes: int = 0) -> "Tiling":
         """Return the tiling for same-shape weights held together, using the last scheme given."""
-        schemes = [weight.scheme for weight in weights if weight.scheme]
-        block, matrices = schemes[-1].block if schemes else CHANNEL, [w.values for w in weights]
-        grids = (w.aligned_block(block.unit).grid(*block.unit) for w in weights if w.scheme)
+        kinds = [(w.values[2:], w.scheme and w.scheme.block, w.offset) for w in weights]
+        return cls._of_kinds(extra_bytes, *kinds)
+
+    @classmethod
+    @lru_cache(maxsize=1024)  # a model has many weights, and few shapes
+    def _of_kinds(
+        cls, extra_bytes: int, *kinds: tuple[Any, Block | None, tuple[int, int]]
+    ) -> "Tiling":
+        matrices = [Matrix("", 0, *layout) for layout, _, _ in kinds]
+        stored = [(block, offset) for _, block, offset in kinds if block]
+        block = stored[-1][0] if stored else CHANNEL
+        grids = (aligned_block(*blocks, block.unit).grid(*block.unit) for blocks in stored)
         # A transposed matrix passes through a copy, for which the buffer leaves room.
         cost = extra_bytes + sum(m.itemsize * (1 + m.transposed) for m in matrices)
         transposing = any(matrix.transposed for matrix in matrices)
@@ -115,7 +125,12 @@ class Tiling:
         down, across = self.block.unit.grid(rows, cols)
         return rows * cols * self.weight_bytes + down * across * self.block_bytes
 
-    @property
+    @cached_property
+    def _whole(self) -> tuple[Tile, int]:
+        """The whole matrix as one tile, and the buffer that it needs."""
+        return Tile(0, 0, *self.shape), self._bytes(*self.shape) + _MOST_ARRAYS * ALIGNMENT
+
+    @cached_property
     def buffer_wanted(self) -> int:
         rows, cols = self.shape
         rows = rows if self.transposing else min(rows, self.block.unit.rows)
@@ -126,9 +141,13 @@ class Tiling:
 
         With a `band` of rows, cover only the blocks that it touches.
         """
-        (rows, cols), unit = self.shape, self.block.unit
+        (rows, cols), (whole, size) = self.shape, self._whole
         if not rows * cols:
             return
+        if size <= budget.strip_bytes and not band:
+            yield whole
+            return
+        unit = self.block.unit
         room = budget.buffer_bytes - _MOST_ARRAYS * ALIGNMENT
         aim = room if self.transposing else min(budget.strip_bytes, room)
         unit_rows = min(unit.rows, rows)
@@ -163,9 +182,9 @@ class Workspace:
 
     def array(self, like: Matrix, itemsize: int = 0) -> Bits:
         """Return the next free part of the buffer as unsigned integers, valid until `clear`."""
-        dtype = _UNSIGNED[itemsize or like.itemsize]
-        array: Bits = np.ndarray(like.array_shape, dtype, self._buffer, self._used)
-        self._used += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
+        shape, dtype = (like.rows, like.cols >> like.packed), _UNSIGNED[itemsize or like.itemsize]
+        array: Bits = np.ndarray(shape, dtype, self._buffer, self._used)
+        self._used += array.nbytes + -array.nbytes % ALIGNMENT
         return array
 
     def read(self, matrix: Matrix) -> Bits:
@@ -174,6 +193,8 @@ class Workspace:
         return bits
 
     def read_weight(self, weight: Weight) -> WeightData:
+        if not weight.scales:
+            return WeightData(weight, self.read(weight.values))
         return WeightData(weight, *map(self.read, weight.parts))
 
 

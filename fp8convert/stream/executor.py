@@ -19,6 +19,7 @@ from fp8convert.messages import Advance
 from fp8convert.quant.backend import Backend, Kernel
 from fp8convert.quant.devices import Device, open_backends
 from fp8convert.storage.files import Files, Sink, Span
+from fp8convert.storage.writer import GatheredWrites
 from fp8convert.stream.buffers import Budget, Limits, Strip, Tiling, Workspace, make_budget
 from fp8convert.stream.jobs import Known, OutputFile, sources_of
 from fp8convert.stream.stats import Recorder, Totals
@@ -26,6 +27,8 @@ from fp8convert.stream.strips import strips_of, tiling_of
 
 _OPEN_TASKS = 8
 _OPEN_FILES = 2  # a stretch ends once it reads more
+
+_Spans = dict[str, list[Span]]  # the coming reads of each file
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Executor:
         """`advance` is called with the size of each finished strip, by one thread at a time."""
         self._files, self.budget, self._advance = files, budget, advance
         self._backends = cycle(backends)  # each new thread takes the next
-        self._lock = threading.Lock()
+        self._taking, self._advancing = threading.Lock(), threading.Lock()
         self._thread = threading.local()
         self._stop = threading.Event()
         self._failures: list[BaseException] = []
@@ -93,17 +96,21 @@ class Executor:
         """Take stretches until the task has no more. Return False if the run stops first."""
         try:
             while not self._stop.is_set():
-                with self._lock:
-                    stretch, spans = self._next_stretch(strips)
-                if not stretch:
-                    return True
+                with self._taking:
+                    stretch, spans, size = self._next_stretch(strips)
+                    if not stretch:
+                        return True
+                    # Threads would only hand the GIL to and fro, so the others wait for the lock.
+                    if size < len(stretch) * self.budget.tiny_bytes:
+                        self._run(stretch, spans, sink)
+                        continue
                 self._run(stretch, spans, sink)
         except BaseException as error:
             self._failures.append(error)
             self._stop.set()
         return False
 
-    def _next_stretch(self, strips: Iterator[Strip]) -> tuple[list[Strip], dict[str, list[Span]]]:
+    def _next_stretch(self, strips: Iterator[Strip]) -> tuple[list[Strip], _Spans, int]:
         """Take consecutive strips for one thread, so a remote file serves them in one request."""
         stretch, spans, size = [], defaultdict[str, list[Span]](list), 0
         for strip in strips:
@@ -113,16 +120,16 @@ class Executor:
                 size += matrix.size
             if size >= self.budget.stretch_bytes or len(spans) > _OPEN_FILES:
                 break
-        return stretch, spans
+        return stretch, spans, size
 
-    def _run(self, stretch: list[Strip], spans: dict[str, list[Span]], sink: Sink | None) -> None:
+    def _run(self, stretch: list[Strip], spans: _Spans, sink: Sink | None) -> None:
         if not hasattr(self._thread, "work"):
             self._thread.work = Workspace(
                 next(self._backends), self.budget.buffer_bytes, self._stop
             )
         work: Workspace = self._thread.work
         if sink:
-            work.sink = sink
+            work.sink = GatheredWrites(sink)
         with ExitStack() as readers:
             work.readers = {
                 name: readers.enter_context(closing(self._files.open(name, reads, self._stop)))
@@ -133,8 +140,10 @@ class Executor:
                     return
                 work.clear()
                 strip.run(work)
-                with self._lock:
+                with self._advancing:
                     self._advance(strip.size)
+        if sink:
+            work.sink.finish()
 
 
 class Target(Protocol):

@@ -50,7 +50,8 @@ class Job(NamedTuple):
             yield kernel_between(source, target, self.dtype)
 
     def tile(self, tile: tuple[int, int, int, int]) -> "Job":
-        return Job(self.source.tile(*tile), self.target.tile(*tile), *self[2:])
+        source = self.source.tile(*tile)
+        return self if source is self.source else Job(source, self.target.tile(*tile), *self[2:])
 
 
 @cache

@@ -25,15 +25,16 @@ def may_have_outlier(data: WeightData) -> bool:
     """Tell from the largest scale alone, which costs next to nothing."""
     if not data.weight.scheme or data.scales is None:
         return False
-    largest = data._replace(scales=data.scales.max(keepdims=True)).scale_values.item()
-    return bool(largest * data.weight.scheme.element.maximum > LEAST_OUTLIER)
+    return data.largest_scale * data.weight.scheme.element.maximum > LEAST_OUTLIER
+
+
+def find_outlier(data: WeightData) -> tuple[int, int] | None:
+    """Return the row and the column of an outlier in a tile of codes, if it has one."""
+    return _search(data) if may_have_outlier(data) else None
 
 
 @np.errstate(all="ignore")
-def find_outlier(data: WeightData) -> tuple[int, int] | None:
-    """Return the row and the column of an outlier in a tile of codes, if it has one."""
-    if not may_have_outlier(data):
-        return None
+def _search(data: WeightData) -> tuple[int, int] | None:
     side = side_of(data, Dtype.F32)
     shared = TENSOR if data.global_scale is not None else side.block
     width = side.shape[1] if shared.cols == WHOLE else shared.cols

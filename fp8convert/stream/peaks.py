@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
-from threading import Event, Lock
+from threading import Condition, Event
 from typing import NamedTuple
 
 from fp8convert.errors import Stopped
@@ -18,20 +18,24 @@ from fp8convert.stream.recode import in_dtype, peak_of
 class SharedAmax:
     """The largest magnitude of a block whose pieces several threads read."""
 
+    __slots__ = "_amax", "_left"
+    _changed = Condition()  # one for all, since making one costs more than a small weight does
+
     def __init__(self, pieces: int) -> None:
         self._left, self._amax = pieces, 0.0
-        self._lock, self._known = Lock(), Event()
 
     def add(self, amax: float) -> None:
-        with self._lock:
+        with self._changed:
             self._amax = max(self._amax, amax)
             self._left -= 1
             if not self._left:
-                self._known.set()
+                self._changed.notify_all()
 
     def wait(self, stop: Event) -> float:
         """Wait for the amax. Strips are handed out in order, so every piece is already assigned."""
-        while not self._known.wait(0.05):
+        while self._left:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._left, 0.05)
             if stop.is_set():
                 raise Stopped
         return self._amax
@@ -63,7 +67,8 @@ def with_amax(
 ) -> Iterator[Strip]:
     """Yield each tile's strip, after an amax pass for any block that spans several tiles."""
     if block.cols != WHOLE:
-        yield from (strip(tile, None) for tile in tiles)
+        for tile in tiles:
+            yield strip(tile, None)
         return
     for _, group in groupby(tiles, lambda tile: block == TENSOR or tile.row):
         pieces = list(group)
@@ -100,8 +105,10 @@ class GroupPeaks:
             ]
             keep_codes &= scheme.has_global_scale
             amax = self._known[key] = SharedAmax(len(pieces))
-            yield from (AmaxStrip(*piece, None, amax, keep_codes) for piece in pieces)
-        yield from (strip(tile, amax) for tile in tiles)
+            for weight, dtype in pieces:
+                yield AmaxStrip(weight, dtype, None, amax, keep_codes)
+        for tile in tiles:
+            yield strip(tile, amax)
 
 
 def _tiling_of(weight: Weight, dtype: Dtype) -> Tiling:

@@ -1,6 +1,8 @@
 """Convert a tile in memory, between its read and its write. Nothing here does I/O."""
 
 import math
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +16,11 @@ from fp8convert.quant.dtypes import Bits, Dtype
 from fp8convert.quant.measure import Side
 from fp8convert.quant.schemes import (
     E4M3,
+    ELEMENTS,
     SCALE_DTYPES,
     TENSOR,
     Block,
+    Scheme,
     are_powers_of_two,
 )
 from fp8convert.stream.buffers import Workspace
@@ -27,6 +31,13 @@ _PAST_FP16_IN_BF16 = 0x4780
 _LEAST_EXACT_SCALE = 2.0**-124  # under it, the smallest code falls below bf16's smallest step
 _LARGEST_POWER_IN_E4M3 = 256
 _LEAST_MULTIPLIER = 2.0**-111  # so that its products with e4m3 are normal numbers
+
+
+class _Kept(NamedTuple):
+    """Which of a source's blocks keep their codes, and their scales as the target stores them."""
+
+    mask: NDArray[np.bool_]
+    scales: Bits
 
 
 def recode(
@@ -60,37 +71,53 @@ def quantize(
     """
     scheme, given = target.weight.scheme, amax
     assert scheme and scheme.recipe and target.scales is not None  # noqa: PT018
-    kept = theirs = None
+    kept = None
     if target.global_scale is not None:
         assert amax is not None
-        multiplier = amax if keep_codes else scheme.recipe.multiplier(amax)
-        target.global_scale.view(np.float32)[:] = 1 / multiplier if scheme.divides else multiplier
-        given = scheme.recipe.own_form(multiplier)
+        multiplier, given, bits = _global_scale(scheme, amax, keep_codes)
+        target.global_scale.fill(bits)
         if keep_codes:
-            kept, theirs = _as_e4m3(source, multiplier)
+            kept = _as_e4m3(source, multiplier)
     elif keep_codes:
-        kept = scheme.can_store(values := source.scale_values)
-        theirs = SCALE_DTYPES[scheme.scale_dtype].narrow(values)
-    all_kept = kept is not None and bool(kept.all())
+        values = source.scale_values
+        kept = _Kept(scheme.can_store(values), SCALE_DTYPES[scheme.scale_dtype].narrow(values))
+    all_kept = kept is not None and bool(kept.mask.all())
     if not all_kept:
-        kernel, scales = kernel_between(source.weight.scheme, scheme, dtype), target.scales
-        if scheme.block == TENSOR:  # its kernel writes the scale once for each row
-            scales = np.empty((len(target.values), 1), scales.dtype)
-        if source.scales is None:
-            backend.run(kernel, source.values, target.values, scales, given)
-        else:
-            operands = source.operands(dtype, scheme.block.unit)
-            backend.requantize(operands, Operands(kernel, target.values, scales), given)
-        if scales is not target.scales:
-            target.scales[:] = scales[0]
-    if kept is not None and theirs is not None:
-        for ours, bits, block in (
-            (target.scales, source.repeat(theirs, scheme.block), scheme.block),
+        _run_kernel(source, target, dtype, backend, given)
+    if kept is not None:
+        for written, stored, block in (
+            (target.scales, source.repeat(kept.scales, scheme.block), scheme.block),
             (target.values, source.values, Block(1, 1 + scheme.element.packed)),
         ):
-            np.copyto(ours, bits, where=all_kept or source.repeat(kept, block))
+            np.copyto(written, stored, where=all_kept or source.repeat(kept.mask, block))
     # A global scale that is stored as its reciprocal changes the values in their last bit.
     return all_kept and (source.global_scale is None or source.multiplier == target.multiplier)
+
+
+def _run_kernel(
+    source: WeightData, target: WeightData, dtype: Dtype, backend: Backend, given: float | None
+) -> None:
+    scheme = target.weight.scheme
+    assert scheme and target.scales is not None  # noqa: PT018
+    kernel, scales = kernel_between(source.weight.scheme, scheme, dtype), target.scales
+    if scheme.block == TENSOR:  # its kernel writes the scale once for each row
+        scales = np.empty((len(target.values), 1), scales.dtype)
+    if source.scales is None:
+        backend.run(kernel, source.values, target.values, scales, given)
+    else:
+        operands = source.operands(dtype, scheme.block.unit)
+        backend.requantize(operands, Operands(kernel, target.values, scales), given)
+    if scales is not target.scales:
+        target.scales[:] = scales[0]
+
+
+@lru_cache(maxsize=1024)  # bf16 has few values, so many weights have the same amax
+def _global_scale(scheme: Scheme, peak: float, keep_codes: bool) -> tuple[float, float, int]:
+    """Return the global scale as a multiplier, as the kernels take it, and as stored bits."""
+    assert scheme.recipe
+    multiplier = peak if keep_codes else scheme.recipe.multiplier(peak)
+    stored = np.float32(1 / multiplier if scheme.divides else multiplier)
+    return multiplier, scheme.recipe.own_form(multiplier), int(stored.view(np.uint32))
 
 
 def peak_of(
@@ -108,13 +135,13 @@ def peak_of(
     return amax
 
 
-def _as_e4m3(source: WeightData, multiplier: float) -> tuple[NDArray[np.bool_], Bits]:
+def _as_e4m3(source: WeightData, multiplier: float) -> _Kept:
     """Return which of an FP4 source's scales stay exact under this global one, and their codes."""
     assert source.weight.scheme and source.scales is not None  # noqa: PT018
     stored = source.weight.scheme.widen(np.arange(256, dtype=np.uint8))
     wanted = stored.astype(np.float64) * (source.multiplier / multiplier)
     codes = np.searchsorted(E4M3.values[:0x7E], wanted).astype(np.uint8)
-    return (E4M3.values[codes] == wanted).take(source.scales), codes.take(source.scales)
+    return _Kept((E4M3.values[codes] == wanted).take(source.scales), codes.take(source.scales))
 
 
 def _dequantize(job: Job, source: WeightData, target: WeightData, backend: Backend) -> bool:
@@ -207,8 +234,8 @@ def first_broken(data: WeightData) -> tuple[str, int, int] | None:
     Return which it is, with its row and column.
     """
     name, stored, dtype = data.weight.name, data.weight.tensor.dtype, data.weight.dtype
-    if stored == E4M3.dtype and E4M3.has_nan(data.values):
-        values = E4M3.values[data.values]
+    if stored in ELEMENTS and ELEMENTS[stored].has_nan(data.values):
+        values = ELEMENTS[stored].values[data.values]
     elif stored == "F64":
         values = data.values.view(np.float64)
     elif dtype is not None and not math.isfinite(dtype.amax(data.values)):

@@ -131,14 +131,14 @@ class Recorder:
         for job in self._jobs:
             if stats := self._by_weight.pop(job.target.name, None):
                 factor = _rows_per_sampled(job.source.values.rows)
-                each.append(Stats(stats.error * factor, stats.norm * factor, stats.largest))
+                each.append((stats.error * factor, stats.norm * factor, stats.largest))
                 if not stats.exact:
                     changed.append(job.target.name)
                 if stats.error:
                     errors.append((_rounded(stats.relative_error), job.target.name))
                 if not job.source.scheme and stats.largest <= dead_below(job.target.scheme):
                     dead.append(job.source.tensor)
-        error, norm, largest, _ = zip(Stats(), *each, strict=True)
+        error, norm, largest = zip((0.0, 0.0, 0.0), *each, strict=True)
         dead.sort(key=lambda tensor: (len(tensor.file), tensor.file, tensor.offset))
         return Totals(
             Stats(math.fsum(error), math.fsum(norm), max(largest), self.exact),
