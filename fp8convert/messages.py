@@ -31,13 +31,13 @@ def listed(words: Sequence[str], last: str = "and") -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def strict_causes(warnings: int, unchecked: Sequence[str]) -> str:
     """Say what fails a check that would pass without --strict."""
-    causes = [counted(warnings, "warning")] * bool(warnings)
-    return listed(causes + ["what was not checked"] * bool(unchecked))
+    causes = [counted(warnings, "warning")] if warnings else []
+    return listed([*causes, "what was not checked"] if unchecked else causes)
 
 
 def did_you_mean(typed: object, known: Iterable[str]) -> str:
@@ -102,11 +102,12 @@ def wrapped(text: str, width: int | None, indent: int = 2) -> list[str]:
 def markdown_code(text: str, *, block: bool = False) -> str:
     """Format the text as Markdown code, so that nothing in it is read as markup."""
     lines = [printable(line) for line in (text.split("\n") if block else [text])]
-    fence = "`" * max(len(run) + 1 for run in ["``" * block, *re.findall("`+", text)])
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(longest + 1, 3 if block else 1)
     if block:
         return "\n".join([fence, *lines, fence])
+    pad = " " if longest else ""
     # In a table, a bar would end the cell even here.
-    pad = " " * ("`" in text)
     return fence + pad + lines[0].replace("|", "\\|") + pad + fence
 
 

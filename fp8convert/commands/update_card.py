@@ -41,7 +41,7 @@ def check_card(checkpoint: PathLike) -> Path:
                 f"{checkpoint} is not a local folder. Check the spelling, download a Hub model "
                 "with `hf download --local-dir`"
             )
-        elif any(repo.startswith("models--") and one == "snapshots" for repo, one in steps):
+        elif any(repo.startswith("models--") and below == "snapshots" for repo, below in steps):
             fault = f"{checkpoint} is in the Hub's cache. Copy it out with `cp -rL`"
         elif path.is_symlink():
             fault = f"{path} is a link, which other models may share. Put a copy in its place"
@@ -90,7 +90,11 @@ def _named(origin: Origin | None) -> str:
 def _section(result: EvalResult, context: Context) -> str:
     """Render the entry. The texts of failures and warnings stay out, as they may hold paths."""
     figures = {name: text.replace("+/-", "±") for name, text in result.describe().items()}
-    adapter = f", with the adapter {_named(context.adapter)}" if context.adapter else ""
+    source = _named(context.source)
+    if context.quantized_source:
+        source += ", itself quantized"
+    if context.adapter:
+        source += f", with the adapter {_named(context.adapter)}"
     within = "met" if context.conclusive else "**inconclusive**"
     checks = [
         f"{threshold}: {within if met else '**not met**'}"
@@ -104,9 +108,7 @@ def _section(result: EvalResult, context: Context) -> str:
         "Activations": figures["activations"],
         "Text": f"{result.tokens:,} tokens of {code(result.text)} (digest `{result.text_digest}`), "
         f"in windows of {result.window}",
-        "Source": _named(context.source)
-        + ", itself quantized" * context.quantized_source
-        + adapter,
+        "Source": source,
         "Thresholds": "; ".join(checks) or "none were set",
     }
     if context.thresholds and result.unchecked:

@@ -1,11 +1,8 @@
 """Where a model runs, and how much of it, of its inputs and of its logits is held at once."""
 
-import re
 import resource
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Hashable
 
 import psutil
 import torch
@@ -14,25 +11,31 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.messages import format_size
 from fp8convert.model.names import experts_module, is_later_expert, layer_of
+from fp8convert.quant import devices
+from fp8convert.storage.cgroups import memory_limits
 
 OUT_OF_MEMORY = "Out of memory while running the model. Give the job more, or use another --device."
 _MOST_TOKENS_ON_CPU = 8192  # from here on, reading the weights again costs about a hundredth
 _ACTIVE_EXPERTS, _LEAST_WINDOW = 8, 64
 
 
-def parse_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if not (found := re.fullmatch(r"cpu|cuda(?::(\d{1,2}))?", name)):
-        raise Fp8ConvertError(f"There is no --device '{name}'. Choose cpu, cuda, cuda:N or auto.")
-    if name == "cpu":
-        return torch.device(name)
-    if (index := int(found[1] or 0)) >= (count := torch.cuda.device_count()):
+def torch_device(name: str) -> torch.device:
+    """Return the one device on which --device has a model run."""
+    device = devices.parse_device(name)
+    if device.kind == "reference" or len(device.indices) > 1:
+        raise Fp8ConvertError(f"No model runs on --device '{name}'. Choose cpu, cuda or cuda:N.")
+    if device.kind == "cpu" or (device.kind == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = max(device.indices, default=0), torch.cuda.device_count()
+    if index >= count:
         raise Fp8ConvertError(
             f"There is no {name}: torch {torch.__version__} finds {count or 'no'} CUDA devices. "
             "Use --device cpu, or install a torch that is built for this driver."
         )
     return torch.device("cuda", index)
+
+
+parse_device = torch_device
 
 
 def available_memory(device: torch.device) -> int:
@@ -43,19 +46,8 @@ def available_memory(device: torch.device) -> int:
     for kind, field in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             left.append(limit - getattr(used, field, used.rss))
-    left += (limit - used.rss for limit in cgroup_limits())
+    left += (limit - used.rss for limit in memory_limits())
     return max(min(left), 0)
-
-
-def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
-    """Yield the limits of this process's group and of those above it, in version 2 or 1."""
-    files = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-    with suppress(OSError):  # not Linux
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, kind, own = line.split(":", 2)
-            for group in (Path(own[1:]), *Path(own[1:]).parents) if kind in files else ():
-                with suppress(OSError, ValueError):  # no such file, or a limit of "max"
-                    yield int((root / "sys/fs/cgroup" / kind / group / files[kind]).read_text())
 
 
 def tokens_at_once(
@@ -66,13 +58,14 @@ def tokens_at_once(
     widest = max((max(shape[-2:]) for shape in matrices), default=0)
     sizes = model.rules.architecture
     each = 4 * (8 * widest + 3 * (sizes.heads or 1) * window)
-    each += 4 * 2 * (sizes.layers or 0) * (sizes.hidden or 0) * cache  # at most
+    if cache:
+        each += 4 * 2 * (sizes.layers or 0) * (sizes.hidden or 0)  # at most
     fitting = available_memory(device) // 4 // each
     return min(fitting, _MOST_TOKENS_ON_CPU) if device.type == "cpu" else fitting
 
 
 def tokens_with_gradients(model: Checkpoint, device: torch.device) -> int:
-    """The same for a backward pass, which needs what every layer saw and gave."""
+    """Return how many tokens a backward pass takes. It keeps each layer's inputs and outputs."""
     shapes = ((name, t.shape) for name, t in model.tensors.items() if not is_later_expert(name))
     sides = sum(
         sum(shape[-2:]) * (_ACTIVE_EXPERTS if experts_module(name) else 1)

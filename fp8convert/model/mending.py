@@ -5,7 +5,7 @@ what they do not stops the run.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 
@@ -13,7 +13,15 @@ from fp8convert.model.decoder import HEAD, Decoder, misshapen, uneven_lists, wit
 from fp8convert.model.names import is_later_expert, layer_of, template_of
 from fp8convert.model.prefixes import misplaced_modules
 from fp8convert.model.rules import NESTED, Architecture, Rules, unwrapped
-from fp8convert.model.settings import TIED, evaluate, facts_of, is_size, keys_of
+from fp8convert.model.settings import (
+    IF_IT_LOADS,
+    TIED,
+    checks_config,
+    evaluate,
+    facts_of,
+    is_size,
+    keys_of,
+)
 from fp8convert.storage.account import Part
 from fp8convert.storage.documents import Document
 from fp8convert.storage.files import Files
@@ -33,11 +41,15 @@ _HEAD, _EMBEDDING = f"{HEAD}.weight", "embed_tokens.weight"
 _SAMPLES = 4
 
 
-def mended(listing: Listing, restores_mtp: bool = False) -> Listing:
-    listing = _with_embedding(_with_usual_names(listing))
+def mended(listing: Listing, restores_mtp: bool = False, rules: Document | None = None) -> Listing:
+    """`rules` are the user's, or those that the source's conversion recorded."""
+    by_facts = checks_config(rules or listing.recorded_rules)
+    if by_facts:
+        listing = _with_embedding(_with_usual_names(listing))
     if not restores_mtp:
         listing = _without_lost_mtp(listing)
-    listing = _with_even_lists(_with_sizes(listing))
+    if by_facts:
+        listing = _with_even_lists(_with_sizes(listing))
     return _accounted(listing, _untied_head(listing))
 
 
@@ -69,7 +81,7 @@ def _with_usual_names(listing: Listing) -> Listing:
             parts.append(Part(listing.origin.name, "tensor", glob, "mended", why))
         else:
             why = "no loader looks there, and the name that it should have is taken"
-            step = f"If it is the right one, leave out those of {new} instead."
+            step = f"If it is the right one, leave out those of {new} instead. {IF_IT_LOADS}"
             parts.append(Part(listing.origin.name, "tensor", glob, "stops", why, step))
     return _accounted(_with_moves(listing, moves), parts)
 
@@ -96,7 +108,10 @@ def _is_tied(decoder: Decoder) -> bool:
 def _with_moves(listing: Listing, moves: Mapping[str, str]) -> Listing:
     if not moves:
         return listing
-    shards = {name: _renamed(tensors, moves) for name, tensors in listing.shards.items()}
+    shards = {
+        shard: [tensor._replace(name=_moved(tensor.name, moves)) for tensor in tensors]
+        for shard, tensors in listing.shards.items()
+    }
     return replace(listing, shards=shards)
 
 
@@ -106,10 +121,6 @@ def _moved(name: str, moves: Mapping[str, str]) -> str:
         if f"{plain}.".startswith(f"{old}."):
             return new + plain.removeprefix(old)
     return name
-
-
-def _renamed(tensors: Sequence[Tensor], moves: Mapping[str, str]) -> list[Tensor]:
-    return [tensor._replace(name=_moved(tensor.name, moves)) for tensor in tensors]
 
 
 def has_mtp(listing: Listing) -> bool:

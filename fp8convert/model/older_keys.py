@@ -25,28 +25,20 @@ _COMPRESSED = {"compressed_sparse_attention": 4, "heavily_compressed_attention":
 
 
 def rope_of(given: Document, defaults: Document, old_keys: Document) -> Document:
-    """Return `rope_parameters`, plus any older key that disagrees, since some engines read those.
-
-    Where each kind of layer has parameters of its own, `old_keys` has for each kind the older key
-    of its theta, and whether `rope_scaling` applies to it.
-    """
+    """Return `rope_parameters`, plus any older key that disagrees: some engines read those."""
     usual, scaling, new = defaults.get(ROPE) or {}, given.get("rope_scaling"), given.get(ROPE)
-    if not all(isinstance(one or {}, dict) for one in (scaling, new)):
-        return {key: given[key] for key in ROPE_KEYS if key in given}
+    if not all(isinstance(value or {}, dict) for value in (scaling, new)):
+        return _taken(given, ROPE_KEYS)
     outer, stated = defaults | given, scaling or new or {}
     if old_keys:
-        rope = dict(new or {})
-        for kind, (key, scaled) in old_keys.items():
-            own = rope.get(kind) if isinstance(rope.get(kind), dict) else None
-            own = {**(own or {}), **(scaling or {})} if scaled else own
-            filled = (usual.get(kind) or {}) if key or not own else {}
-            rope[kind] = _normalize_rope(own, filled, outer | {_THETA: outer.get(key)})
-        thetas = {key: rope[kind].get(_THETA) for kind, (key, _) in old_keys.items() if key}
-        return {ROPE: rope} | _disagreeing(given, thetas)
-    if any(isinstance(one, dict) for one in stated.values()):
-        kinds = {kind: one for kind, one in stated.items() if isinstance(one, dict)}
-        rope = stated | {kind: _normalize_rope(one, {}, outer) for kind, one in kinds.items()}
-        return {ROPE: rope} | {key: given[key] for key in (_THETA, _PARTIAL) if key in given}
+        return _rope_by_older_keys(given, usual, outer, old_keys)
+    by_kind = {
+        kind: _normalize_rope(rope, {}, outer)
+        for kind, rope in stated.items()
+        if isinstance(rope, dict)
+    }
+    if by_kind:
+        return {ROPE: stated | by_kind} | _taken(given, (_THETA, _PARTIAL))
     if not (usual or any(outer.get(key) for key in ROPE_KEYS)):
         return {}
     rope = _normalize_rope(stated, usual, outer)
@@ -56,16 +48,35 @@ def rope_of(given: Document, defaults: Document, old_keys: Document) -> Document
     return found
 
 
-def _normalize_rope(stated: Document | None, usual: Document, outer: Document) -> Document:
+def _taken(given: Document, keys: tuple[str, ...]) -> Document:
+    return {key: given[key] for key in keys if key in given}
+
+
+def _rope_by_older_keys(
+    given: Document, usual: Document, outer: Document, old_keys: Document
+) -> Document:
+    """`old_keys` has for each kind of layer its theta's older key, and whether it is scaled."""
+    rope, scaling = dict(given.get(ROPE) or {}), given.get("rope_scaling") or {}
+    for kind, (key, scaled) in old_keys.items():
+        stated = rope[kind] if isinstance(rope.get(kind), dict) else {}
+        if scaled:
+            stated = stated | scaling
+        filled = (usual.get(kind) or {}) if key or not stated else {}
+        rope[kind] = _normalize_rope(stated, filled, outer | {_THETA: outer.get(key)})
+    thetas = {key: rope[kind].get(_THETA) for kind, (key, _) in old_keys.items() if key}
+    return {ROPE: rope} | _disagreeing(given, thetas)
+
+
+def _normalize_rope(stated: Document, usual: Document, outer: Document) -> Document:
     rope = {key: value for key, value in (stated or usual).items() if value is not None}
     for key in _THETA, _PARTIAL:
-        values = (stated or {}).get(key), outer.get(key), usual.get(key)
+        values = stated.get(key), outer.get(key), usual.get(key)
         rope[key] = next((value for value in values if value is not None), None)
     older: Any = rope.pop("type", None)
     # mrope and axial are the default type of the families that have them.
     kind, older = (
-        "default" if one in ("mrope", "axial") else one
-        for one in (rope.get("rope_type", older or "default"), older)
+        "default" if name in ("mrope", "axial") else name
+        for name in (rope.get("rope_type", older or "default"), older)
     )
     rope |= {"rope_type": kind, "type": older if older != kind else None}
     if kind in ("llama3", "yarn", "longrope"):
@@ -84,7 +95,7 @@ def with_current_keys(config: Document, kind: object) -> Document:
     current = deepcopy(config)
     for key in "layer_types", "mtp_layer_types", "layers_block_type", "mtp_layers_block_type":
         if isinstance(current.get(key), list):
-            current[key] = [_LAYER_TYPES.get(str(one), one) for one in current[key]]
+            current[key] = [_LAYER_TYPES.get(str(name), name) for name in current[key]]
     with suppress(ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         if str(kind) in _FAMILIES and config.get("num_hidden_layers", 0) <= 10_000:
             _FAMILIES[str(kind)](changed := deepcopy(current))
@@ -119,14 +130,15 @@ def _llama4(config: Document) -> None:
 
 def _gemma4(config: Document) -> None:
     if "per_layer_config" not in config:
-        own = {"head_dim": config.pop("global_head_dim", 512)}
+        sizes = {"head_dim": config.pop("global_head_dim", 512)}
         heads = config.pop("num_global_key_value_heads", None)
-        own |= {"num_key_value_heads": heads} if heads and config.get("attention_k_eq_v") else {}
+        if heads and config.get("attention_k_eq_v"):
+            sizes["num_key_value_heads"] = heads
         full = (at for at, kind in enumerate(config["layer_types"]) if kind == "full_attention")
-        config["per_layer_config"] = dict.fromkeys(full, own)
+        config["per_layer_config"] = dict.fromkeys(full, sizes)
     config["per_layer_config"] = {
-        str(int(layer)): {key: value for key, value in own.items() if value != config.get(key)}
-        for layer, own in config["per_layer_config"].items()
+        str(int(layer)): {key: value for key, value in sizes.items() if value != config.get(key)}
+        for layer, sizes in config["per_layer_config"].items()
     }
 
 
@@ -153,7 +165,7 @@ def _deepseek_v4(config: Document) -> None:
     config["compress_rates"] = config.get("compress_rates") or _COMPRESSED
     if ratios := config.get("compress_ratios"):
         kinds = {0: "sliding_attention"} | {ratio: kind for kind, ratio in _COMPRESSED.items()}
-        _move(config, "compress_ratios", "layer_types", [kinds[one] for one in ratios[:layers]])
+        _move(config, "compress_ratios", "layer_types", [kinds[n] for n in ratios[:layers]])
     if (hashed := config.get("num_hash_layers")) is not None:
         mlps = ["hash_moe" if layer < hashed else "moe" for layer in range(layers)]
         _move(config, "num_hash_layers", "mlp_layer_types", mlps)

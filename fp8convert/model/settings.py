@@ -23,6 +23,8 @@ FORMS: dict[str, Callable[[int, int], bool]] = {
     "from_0_every": lambda layer, step: layer % step == 0,
 }
 TIED = "tie_word_embeddings"
+CHECK_CONFIG = "check_config"
+IF_IT_LOADS = f'If it loads as it is, give --rules a file with {{"{CHECK_CONFIG}": false}}.'
 # These steer generation, and so are compared as part of the generation config.
 GENERATION_DEFAULTS: Document = {
     **dict.fromkeys(("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
@@ -64,8 +66,16 @@ SIZE_KEY = re.compile(
 )
 
 
+def checks_config(rules: Document | None) -> bool:
+    """Return whether the facts copied from transformers may change or refuse a model.
+
+    They go stale, so a user's rules can say no. Whatever they find is then only a warning.
+    """
+    return (rules or {}).get(CHECK_CONFIG) is not False
+
+
 def keys_of(formula: str) -> list[str]:
-    return [one for one in formula.replace("+", "*").split("*") if not one[0].isdecimal()]
+    return [factor for factor in re.split("[+*]", formula) if not factor[0].isdecimal()]
 
 
 def evaluate(formula: str, values: Mapping[str, Any]) -> int | None:
@@ -73,7 +83,7 @@ def evaluate(formula: str, values: Mapping[str, Any]) -> int | None:
     if not all(is_size(values.get(key)) for key in keys_of(formula)):
         return None
     terms = (term.split("*") for term in formula.split("+"))
-    return int(sum(prod(values.get(one) or float(one) for one in term) for term in terms))
+    return int(sum(prod(values.get(factor) or float(factor) for factor in term) for term in terms))
 
 
 def is_size(value: Any) -> bool:
@@ -128,8 +138,8 @@ def settings_of(config: Document, kind: object = None) -> Document:
     facts = facts_of(kind := kind or config.get("model_type"))
     given = with_current_keys(_given(config, facts), kind)
     if facts.get("flat") and not any(given.get(key) for key in NESTED):
-        own = {"model_type", "architectures", "auto_map", "dtype", *keys_of_family(facts)}
-        given[NESTED[0]] = {key: given.pop(key) for key in list(given) if key not in own}
+        outer = {"model_type", "architectures", "auto_map", "dtype", *keys_of_family(facts)}
+        given[NESTED[0]] = {key: given.pop(key) for key in list(given) if key not in outer}
     inner = {
         key: _inner(value, inner_kind(facts, key, value))
         for key, value in given.items()
@@ -185,12 +195,12 @@ def plain(value: Any, key: str = "") -> Any:
 
 
 def _given(config: Document, facts: Document) -> Document:
-    own = keys_of_family(facts)
+    known = keys_of_family(facts)
     given: Document = {
         key: "null" if value is None and BOOKKEEPING.fullmatch(key) else value
         for key, value in plain(config).items()
-        if not (is_bookkeeping(key, value) or key in GENERATION_DEFAULTS.keys() - own)
-        and (key in own or BOILERPLATE.get(key) != value)
+        if not (is_bookkeeping(key, value) or key in GENERATION_DEFAULTS.keys() - known)
+        and (key in known or BOILERPLATE.get(key) != value)
     }
     for alias, key in (facts.get("aliases", {}) | {"torch_dtype": "dtype"}).items():
         # If the two disagree, both stay, since loaders differ in which one they take.
@@ -218,23 +228,29 @@ def _complete(given: Document, facts: Document) -> Document:
                 del settings[key]
     if defaults.get("head_dim") and settings["head_dim"] is None:
         settings["head_dim"] = "null"  # this family refuses a null, so keep it visible
+    _fill_derived(settings, defaults, facts)
+    old = facts.get("old", {})
+    settings = {key: value for key, value in settings.items() if old.get(key) != value}
+    sizes = with_head_sizes(settings)
+    sizes.pop("hidden_per_head", None)
+    return sizes | rope
+
+
+def _fill_derived(settings: Document, defaults: Document, facts: Document) -> None:
+    """Fill in the keys that the config class derives, where the facts say how."""
     old = facts.get("old", {})
     for key, how in facts.get("derived", {}).items():
         # The effect of an older key that has no default was not probed.
         causes = [*how.get("unless", ()), *(k for k in old if old[k] is None and "pattern" in how)]
         inputs = old | settings
         inputs |= {alias: inputs.get(name) for alias, name in facts.get("aliases", {}).items()}
-        changed = (inputs.get(one) != (old | defaults).get(one) for one in causes)
+        changed = (inputs.get(cause) != (old | defaults).get(cause) for cause in causes)
         derived = None if any(changed) else _derived(how, with_head_sizes(inputs))
         if settings.get(key) in (None, []) and not BOOKKEEPING.fullmatch(key):
             settings[key] = derived
         step = how.get("pattern", [None, None])[1]
         if step in old and settings.get(key) == derived:  # the older key says the same
             settings.pop(step, None)
-    settings = {key: value for key, value in settings.items() if old.get(key) != value}
-    sizes = with_head_sizes(settings)
-    sizes.pop("hidden_per_head", None)
-    return sizes | rope
 
 
 def _derived(how: Document, inputs: Document) -> Any:
@@ -245,15 +261,15 @@ def _derived(how: Document, inputs: Document) -> Any:
     return plain(how.get("value"))
 
 
-def _drop_repeats(settings: Document, decoder: Document, given: Document, own: set[str]) -> None:
+def _drop_repeats(settings: Document, decoder: Document, given: Document, known: set[str]) -> None:
     """Drop top-level copies of the decoder's settings. Only a copy that disagrees matters."""
-    if TIED in own:
+    if TIED in known:
         decoder.pop(TIED, None)
-    for key in settings.keys() - own - {"model_type"}:
-        mine, theirs = settings[key], decoder.get(key)
-        if key == ROPE and isinstance(mine, dict) and isinstance(theirs, dict):
-            repeated = all(theirs.get(name) == value for name, value in mine.items())
+    for key in settings.keys() - known - {"model_type"}:
+        outer, inner = settings[key], decoder.get(key)
+        if key == ROPE and isinstance(outer, dict) and isinstance(inner, dict):
+            repeated = all(inner.get(name) == value for name, value in outer.items())
         else:
-            repeated = mine == theirs or key not in given
+            repeated = outer == inner or key not in given
         if repeated:
             del settings[key]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.messages import Advance
+from fp8convert.messages import Advance, counted
 from fp8convert.output.staging import ExistingFiles, Staging
 from fp8convert.quant.devices import Device
 from fp8convert.storage.sources import JoinedFiles
@@ -86,7 +86,7 @@ class _Watchdog:
 
     def __init__(self, ray: Any, cpus: int, gpus: int) -> None:
         self._ray, self._cpus, self._gpus = ray, cpus, gpus
-        self._need = f"{cpus} CPUs" if cpus > 1 else f"{cpus} CPU"
+        self._need = counted(cpus, "CPU")
         if gpus:
             self._need += " and a GPU"
         self._next_check = self.quiet_since = time.monotonic()
@@ -125,8 +125,7 @@ class _Watchdog:
 
 
 def _hub_addresses(files: JoinedFiles) -> list["Addresses"]:
-    sources = (source for member in files.members for source in member.underlying())
-    return [source.addresses for source in sources if hasattr(source, "addresses")]
+    return [source.addresses for source in files.underlying() if hasattr(source, "addresses")]
 
 
 def _login_for(files: JoinedFiles) -> "Login | None":

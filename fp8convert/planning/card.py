@@ -18,16 +18,13 @@ from fp8convert.storage.documents import Document
 from fp8convert.storage.files import Origin
 from fp8convert.stream.stats import AddedError
 
-# The metadata is read and written so that each value keeps its type and its spelling.
-_NULL = "null|Null|NULL|~|"
-# The types of YAML 1.2, and dates. PyYAML follows 1.1, in which the language `no` is a boolean.
-_TYPES = {
-    "null": _NULL,
-    "bool": "true|True|TRUE|false|False|FALSE",
-    "int": "[-+]?[0-9]+|0x[0-9a-fA-F]+",
-    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|\.(?i:inf|nan))",
-    "timestamp": r"[0-9]{4}-[0-9]{2}-[0-9]{2}([Tt ][0-9:.]+ ?(Z|[-+][0-9:]+)?)?",
-}
+_NULLS = "null", "Null", "NULL", "~", ""
+# What is not text in YAML 1.2, and dates. PyYAML follows 1.1, in which the language `no` is false.
+_NOT_TEXT = re.compile(
+    r"(null|Null|NULL|~||true|True|TRUE|false|False|FALSE|[-+]?[0-9]+|0x[0-9a-fA-F]+"
+    r"|[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|\.(?i:inf|nan))"
+    r"|[0-9]{4}-[0-9]{2}-[0-9]{2}([Tt ][0-9:.]+ ?(Z|[-+][0-9:]+)?)?)\Z"
+)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|\Z)", re.DOTALL)
 # The metadata that stays true of the FP8 model. The source's base model and scores do not.
 _KEPT_KEYS = "license license_name license_link language library_name pipeline_tag datasets tags"
@@ -54,10 +51,8 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(_Typed, _Dumper.represent_typed)
-for _type, _pattern in _TYPES.items():
-    _tag = f"tag:yaml.org,2002:{_type}"
-    _Loader.add_implicit_resolver(_tag, re.compile(rf"({_pattern})\Z"), None)
-    _Loader.add_constructor(_tag, _Loader.construct_typed)
+_Loader.add_implicit_resolver("!typed", _NOT_TEXT, None)
+_Loader.add_constructor("!typed", _Loader.construct_typed)
 
 
 @dataclass(frozen=True)
@@ -150,7 +145,7 @@ def _described(scheme: Scheme) -> str:
     text = (
         f"{scheme.element.name}, with one {SCALE_DTYPES[scheme.scale_dtype]} scale for each {group}"
     )
-    return text + " and one fp32 global scale" * scheme.has_global_scale
+    return f"{text} and one fp32 global scale" if scheme.has_global_scale else text
 
 
 def _other_schemes(facts: Facts, first: Scheme) -> Iterator[str]:
@@ -167,38 +162,36 @@ def _other_schemes(facts: Facts, first: Scheme) -> Iterator[str]:
 
 
 def _named(kinds: Sequence[str]) -> list[str]:
-    return [*map(code, kinds[:_MOST_KEPT_NAMED]), *["others"] * (len(kinds) > _MOST_KEPT_NAMED)]
+    named = list(map(code, kinds[:_MOST_KEPT_NAMED]))
+    return [*named, "others"] if len(kinds) > _MOST_KEPT_NAMED else named
 
 
 def _engine_table(engines: Sequence[EngineVerdict]) -> str:
     rows = [("engine", "loads", "evidence", "note"), ("---",) * 4]
-    for one in engines:
-        note = code(one.reason) if one.reason and one.verdict != "untested" else ""
-        rows.append((one.engine, one.verdict, f"{one.evidence} {one.version or ''}".strip(), note))
+    for row in engines:
+        note = code(row.reason) if row.reason and row.verdict != "untested" else ""
+        rows.append((row.engine, row.verdict, f"{row.evidence} {row.version or ''}".strip(), note))
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def notes_on(source_card: bytes) -> list[Note]:
-    notes = []
+    texts = []
     if "\ufffd" in _decoded(source_card):
-        text = (
+        texts.append(
             "The source's card is cut inside a character, or is not Unicode. What could not be "
             "read is replaced in the output's README.md. Correct it, or save the source's as UTF-8."
         )
-        notes.append(Note(text, warning=True))
     if _FRONT_MATTER.match(_split(source_card)[1]):
-        text = (
+        texts.append(
             "The metadata of the source's card is not valid YAML, so its licence and tags are not "
             "in the new card's. Add them to the output's README.md."
         )
-        notes.append(Note(text, warning=True))
     if has_marker(_decoded(source_card)):
-        text = (
+        texts.append(
             "The source's card has figures from `eval` that have lost a marker, so they were "
             "copied. They are not this model's: remove them from the output's README.md."
         )
-        notes.append(Note(text, warning=True))
-    return notes
+    return [Note(text, warning=True) for text in texts]
 
 
 def has_gating_form(card: bytes) -> bool:
@@ -251,6 +244,5 @@ def _split(card: bytes) -> tuple[Document, str]:
 def _as_list(value: object) -> list[str]:
     """Return the tags as strings, even those that look like numbers, and drop nulls."""
     tags = value if isinstance(value, list) else [value]
-    nulls = _NULL.split("|")
     texts = (tag for tag in tags if isinstance(tag, str))
-    return [str(tag) for tag in texts if not (isinstance(tag, _Typed) and tag in nulls)]
+    return [str(tag) for tag in texts if not (isinstance(tag, _Typed) and tag in _NULLS)]

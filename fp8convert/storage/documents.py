@@ -33,7 +33,7 @@ def parse_document(data: bytes, label: str, *, typed: bool = False) -> Document:
         raise BrokenCheckpoint(f"{label} is not a JSON object. Fix it, or download it again.")
     level: list[Any] = [document]
     for _ in range(_MAX_NESTING):
-        children = (one.values() if isinstance(one, dict) else one for one in level)
+        children = (node.values() if isinstance(node, dict) else node for node in level)
         level = [child for group in children for child in group if isinstance(child, dict | list)]
     if level:
         raise BrokenCheckpoint(

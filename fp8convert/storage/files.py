@@ -75,9 +75,8 @@ class Files(ABC):
     def label(self, name: str = "") -> str:
         """Return the name that messages use for a file, or by default for the source."""
 
-    @abstractmethod
     def stamp(self, name: str) -> str:
-        """Return a file's version as listed: a commit, or a size and a modification time."""
+        raise NotImplementedError
 
     def fingerprint(self, name: str) -> str:
         """Return a cheap value that is equal for copies of a file. It may miss a change."""

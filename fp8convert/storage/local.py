@@ -87,9 +87,6 @@ class LocalFiles(Files):
     def label(self, name: str = "") -> str:
         return str(self._root / name if name else self.path)
 
-    def stamp(self, name: str) -> str:
-        return _stamp(self._found[name])
-
     def fingerprint(self, name: str) -> str:
         if name not in self._fingerprints:
             self._fingerprints[name] = self._sample(name)
@@ -180,8 +177,9 @@ def _walk(
             if entry.is_file():
                 yield prefix + entry.name, entry.stat()
             elif entry.is_dir():
-                above = (one.resolve() for one in (folder, *folder.parents[: prefix.count("/")]))
-                if depth and not any(one.is_relative_to(Path(entry).resolve()) for one in above):
+                above = folder, *folder.parents[: prefix.count("/")]
+                target = Path(entry).resolve()
+                if depth and not any(place.resolve().is_relative_to(target) for place in above):
                     yield from _walk(Path(entry), f"{prefix}{entry.name}/", depth - 1, links)
             elif not Path(entry).exists():
                 # List a broken link, so that it is an error only if the conversion needs the file.

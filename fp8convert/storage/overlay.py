@@ -1,5 +1,6 @@
-"""Present chosen files of other sources as one folder."""
+"""Present files of several sources as one folder."""
 
+from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from threading import Event
@@ -24,7 +25,62 @@ from fp8convert.storage.tensors import Tensor
 Routes = Mapping[str, tuple[Files, str]]  # for each name, the source that has it and its name there
 
 
-class Overlay(Files):
+class Router(Files):
+    """Files that other sources hold. Each request goes to the member that has the file."""
+
+    members: list[Files]
+
+    @abstractmethod
+    def _resolve(self, name: str) -> tuple[Files, str]:
+        """Return the member that has a file, and its name there."""
+
+    def _by_member(self, names: Collection[str]) -> Iterator[tuple[Files, list[str]]]:
+        routes = [self._resolve(name) for name in names]
+        for member in self.members:
+            yield member, [name for files, name in routes if files is member]
+
+    def label(self, name: str = "") -> str:
+        files, name = self._resolve(name)
+        return files.label(name)
+
+    def fingerprint(self, name: str) -> str:
+        files, name = self._resolve(name)
+        return files.fingerprint(name)
+
+    def identity(self, name: str) -> str:
+        files, name = self._resolve(name)
+        return files.identity(name)
+
+    def open(self, name: str, spans: Sequence[Span] = (), stop: Event | None = None) -> Reader:
+        files, name = self._resolve(name)
+        return files.open(name, spans, stop)
+
+    def header(self, name: str, stop: Event | None = None) -> Sequence[Tensor]:
+        files, name = self._resolve(name)
+        return files.header(name, stop)
+
+    def places(self, names: Collection[str]) -> Iterator[tuple[str, Path]]:
+        for member, held in self._by_member(names):
+            yield from member.places(held)
+
+    def prepare(self, names: Collection[str], *, progress: bool) -> None:
+        for member, held in self._by_member(names):
+            if held:
+                member.prepare(held, progress=progress)
+
+    def check_unchanged(self, names: Collection[str]) -> None:
+        for member, held in self._by_member(names):
+            member.check_unchanged(held)
+
+    def remote_bytes(self, names: Collection[str]) -> int:
+        return sum(member.remote_bytes(held) for member, held in self._by_member(names))
+
+    def underlying(self) -> Iterator[Files]:
+        for member in self.members:
+            yield from member.underlying()
+
+
+class Overlay(Router):
     """It goes by the name of `main`, which has the weights. `configured` has the tokenizer."""
 
     def __init__(
@@ -36,65 +92,19 @@ class Overlay(Files):
         account: Sequence[Part] = (),
     ) -> None:
         self._main, self._routes, self._configured = main, routes, configured
-        self._members = list(dict.fromkeys([main, *(files for files, _ in routes.values())]))
+        self.members = list(dict.fromkeys([main, *(files for files, _ in routes.values())]))
         self.origin, self.path, self.only_shard = main.origin, main.path, main.only_shard
         self.virtual, self.account = main.virtual, tuple(account)
-        self.sizes = {name: files.sizes[own] for name, (files, own) in routes.items()}
-        self.notes = (*(note for files in self._members for note in files.notes), *notes)
+        self.sizes = {name: files.sizes[held] for name, (files, held) in routes.items()}
+        self.notes = (*(note for files in self.members for note in files.notes), *notes)
 
-    def _by_member(self, names: Collection[str]) -> Iterator[tuple[Files, list[str]]]:
-        routes = [self._routes[name] for name in names]
-        for member in self._members:
-            yield member, [own for files, own in routes if files is member]
-
-    def label(self, name: str = "") -> str:
-        files, name = self._routes.get(name, (self._main, name))
-        return files.label(name)
-
-    def stamp(self, name: str) -> str:
-        files, name = self._routes[name]
-        return files.stamp(name)
-
-    def fingerprint(self, name: str) -> str:
-        files, name = self._routes[name]
-        return files.fingerprint(name)
-
-    def identity(self, name: str) -> str:
-        files, name = self._routes[name]
-        return files.identity(name)
-
-    def places(self, names: Collection[str]) -> Iterator[tuple[str, Path]]:
-        for member, own in self._by_member(names):
-            yield from member.places(own)
-
-    def prepare(self, names: Collection[str], *, progress: bool) -> None:
-        for member, own in self._by_member(names):
-            if own:
-                member.prepare(own, progress=progress)
-
-    def open(self, name: str, spans: Sequence[Span] = (), stop: Event | None = None) -> Reader:
-        files, name = self._routes[name]
-        return files.open(name, spans, stop)
-
-    def check_unchanged(self, names: Collection[str]) -> None:
-        for member, own in self._by_member(names):
-            member.check_unchanged(own)
-
-    def remote_bytes(self, names: Collection[str]) -> int:
-        return sum(member.remote_bytes(own) for member, own in self._by_member(names))
-
-    def header(self, name: str, stop: Event | None = None) -> Sequence[Tensor]:
-        files, name = self._routes[name]
-        return files.header(name, stop)
+    def _resolve(self, name: str) -> tuple[Files, str]:
+        return self._routes.get(name, (self._main, name))
 
     def headers(self, names: Sequence[str]) -> Iterator[Sequence[Tensor]]:
         if all(self._routes[name] == (self._main, name) for name in names):
             return self._main.headers(names)  # which may read several at once
         return super().headers(names)
-
-    def underlying(self) -> Iterator[Files]:
-        for member in self._members:
-            yield from member.underlying()
 
     def tokenizer_place(self) -> tuple[Files, str]:
         files, folder = self._configured

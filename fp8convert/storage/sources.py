@@ -2,19 +2,17 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from threading import Event
 
 from fp8convert.arguments import PathLike, expand
 from fp8convert.errors import BrokenCheckpoint, Fp8ConvertError, explained
 from fp8convert.storage.account import AS_ASKED, Part, named_by
 from fp8convert.storage.documents import CONFIG, STAGING
-from fp8convert.storage.files import Files, Reader, Span
+from fp8convert.storage.files import Files
 from fp8convert.storage.listing import Listing, read_listing
 from fp8convert.storage.local import LocalFiles
-from fp8convert.storage.overlay import with_config_from
+from fp8convert.storage.overlay import Router, with_config_from
 from fp8convert.storage.tensors import Tensor
 from fp8convert.storage.trainers.saves import open_save
 
@@ -71,12 +69,11 @@ def find_files(source: PathLike, download: bool) -> Files:
     )
 
 
-class JoinedFiles(Files):
+class JoinedFiles(Router):
     """Several sources as one. The first keeps its file names; others get /1/, /2/ and so on."""
 
     def __init__(self) -> None:
-        self.members: list[Files] = []
-        self.sizes = {}
+        self.members, self.sizes = [], {}
 
     def add(self, member: Files | Listing) -> Listing:
         """Add a source, and return its listing with the file names that it has here."""
@@ -99,48 +96,6 @@ class JoinedFiles(Files):
             return self.members[0], name
         _, number, name = name.split("/", 2)
         return self.members[int(number)], name
-
-    def _by_member(self, names: Collection[str]) -> Iterator[tuple[Files, list[str]]]:
-        resolved = [self._resolve(name) for name in names]
-        for member in self.members:
-            if own := [name for files, name in resolved if files is member]:
-                yield member, own
-
-    def label(self, name: str = "") -> str:
-        files, name = self._resolve(name)
-        return files.label(name)
-
-    def remote_bytes(self, names: Collection[str]) -> int:
-        return sum(member.remote_bytes(own) for member, own in self._by_member(names))
-
-    def stamp(self, name: str) -> str:
-        files, name = self._resolve(name)
-        return files.stamp(name)
-
-    def fingerprint(self, name: str) -> str:
-        files, name = self._resolve(name)
-        return files.fingerprint(name)
-
-    def identity(self, name: str) -> str:
-        files, name = self._resolve(name)
-        return files.identity(name)
-
-    def places(self, names: Collection[str]) -> Iterator[tuple[str, Path]]:
-        own = dict(self._by_member(names))
-        for member in self.members:
-            yield from member.places(own.get(member, ()))
-
-    def open(self, name: str, spans: Sequence[Span] = (), stop: Event | None = None) -> Reader:
-        files, name = self._resolve(name)
-        return files.open(name, spans, stop)
-
-    def prepare(self, names: Collection[str], *, progress: bool) -> None:
-        for member, own in self._by_member(names):
-            member.prepare(own, progress=progress)
-
-    def check_unchanged(self, names: Collection[str]) -> None:
-        for member, own in self._by_member(names):
-            member.check_unchanged(own)
 
 
 def _in_file(tensors: Sequence[Tensor], file: str) -> list[Tensor]:

@@ -4,8 +4,9 @@ import weakref
 import pytest
 import torch
 
-from fp8convert.evaluate import deferred, memory, models
+from fp8convert.evaluate import deferred, models
 from fp8convert.formats.checkpoint import read_checkpoint
+from fp8convert.storage.cgroups import memory_limits
 from fp8convert.storage.sources import JoinedFiles, locate
 from tests.models import FAMILIES, tiny_model
 from tests.sweep import tiny
@@ -94,4 +95,4 @@ def test_a_containers_limit_is_found_in_both_versions_of_cgroups(tmp_path, line,
     for name, text in (named | {"proc/self/cgroup": line}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert list(memory.cgroup_limits(tmp_path)) == [7]
+    assert list(memory_limits(tmp_path)) == [7]

@@ -38,14 +38,14 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def response_of(error: BaseException) -> Any:
     """Return the response behind an error, which the client may have wrapped in another."""
-    replies = (getattr(one, "response", None) for one in _with_causes(error))
+    replies = (getattr(cause, "response", None) for cause in _with_causes(error))
     return next((reply for reply in replies if reply is not None), None)
 
 
 def status_of(error: BaseException) -> int | None:
     if (response := response_of(error)) is not None:
         return int(response.status_code)
-    found = (_XET_STATUS.search(str(one)) for one in _with_causes(error))
+    found = (_XET_STATUS.search(str(cause)) for cause in _with_causes(error))
     return next((int(match[1]) for match in found if match), None)
 
 
@@ -80,7 +80,7 @@ def _of_field(entry: dict[str, Any]) -> str:
 def _cleaned(text: str, token: str) -> str:
     words = " ".join((text.replace(token, "[hidden]") if token else text).split())
     shown = printable(_SECRET.sub("[hidden]", words[: 4 * _LONGEST_REASON])).rstrip(".")
-    return shown[:_LONGEST_REASON] + " [...]" * (len(shown) > _LONGEST_REASON)
+    return f"{shown[:_LONGEST_REASON]} [...]" if len(shown) > _LONGEST_REASON else shown
 
 
 def cause_of(error: BaseException) -> str:
@@ -147,10 +147,6 @@ def retried(request: Callable[[], T], *, first_contact: bool = False) -> T:
         time.sleep(wait)
 
 
-# A 403 can mean missing token permissions, but also a full quota, a blocked region and more.
-_ABOUT_RIGHTS = re.compile(r"token|permission|rights|authoriz|create_pr", re.IGNORECASE)
-
-
 class Unreachable(Fp8ConvertError):
     """The Hub cannot serve the model now, so we may fall back to the cache."""
 
@@ -213,13 +209,14 @@ def reading(repo: str, revision: str | None, file: str | None = None) -> Iterato
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Return whether the Hub refused for a reason other than the token, name or network."""
-    status, reason = status_of(error), reason_of(error)
-    if status == 403:
-        return bool(reason) and not _ABOUT_RIGHTS.search(reason)
-    if status is None:
-        return bool(reason)
-    return 400 <= status < 500 and status not in (401, 404, 408, 429)
+    """Return whether the Hub refused for a reason that only its own words can give.
+
+    A 403 can mean missing rights, but also a full quota, a blocked region and more.
+    """
+    status = status_of(error)
+    if status in (None, 403):
+        return bool(reason_of(error))
+    return status is not None and 400 <= status < 500 and status not in (401, 404, 408, 429)
 
 
 def _aside(error: Exception) -> str:
@@ -257,19 +254,18 @@ def writing(repo: str) -> Iterator[None]:
             f"Cannot upload to {repo} while HF_HUB_OFFLINE is set. Unset it, and run again."
         ) from error
     except Exception as error:
-        status = status_of(error)
         if _is_of_this_machine(error):
             raise explain(f"read {error.filename}", error) from error
+        refused = "The Hub refuses it: deal with that, then run again"
         steps = {
-            400: "Check the model card's metadata and the branch's name, then run again",
+            400: refused if reason_of(error) else "Check the card's metadata and the branch's name",
             401: "The token is wrong or has expired: run `hf auth login`, then run again",
-            403: "If your token may not write there, use one that may, or `upload --create-pr`",
+            403: f"{refused}. If you may not write there, log in anew or use `upload --create-pr`",
             404: "Your token cannot see that repo or its owner: check both",
             412: "The branch changed during the upload: run again",
         }
-        step = steps.get(status or 0, "Run the same command to go on")
-        if _is_refusal(error) and status != 412 and (reason_of(error) or status != 400):
-            step = "The Hub refuses it: deal with that, then run again"
+        otherwise = refused if _is_refusal(error) else "Run the same command to go on"
+        step = steps.get(status_of(error) or 0, otherwise)
         raise Fp8ConvertError(
             f"Cannot upload to {repo} ({cause_of(error)}). {step}; finished shards are not sent "
             "twice."

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from queue import Empty, Full, Queue
 from threading import Event, Lock, Thread
@@ -156,16 +157,18 @@ class RangeReader(Reader):
         self._fetch, self._stop = fetch, stop
         self._ranges: list[_Range] = []
         for start, end in spans:
-            near = [one for one in self._ranges[-_RANGES_TRIED:] if 0 <= start - one.end <= _GAP]
-            if near:
-                max(near, key=lambda one: one.end).end = end
+            recent = self._ranges[-_RANGES_TRIED:]
+            if near := [request for request in recent if 0 <= start - request.end <= _GAP]:
+                max(near, key=attrgetter("end")).end = end
             else:
                 self._ranges.append(_Range(fetch, (start, end)))
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         end = offset + len(buffer)
-        holding = (one for one in self._ranges if one.at <= offset and end <= one.end)
-        found = max(holding, key=lambda one: one.at, default=None)
+        holding = (
+            request for request in self._ranges if request.at <= offset <= end <= request.end
+        )
+        found = max(holding, key=attrgetter("at"), default=None)
         if found is None:
             self._ranges.append(found := _Range(self._fetch, (offset, end)))
         found.read_into(buffer, offset, self._stop)
@@ -222,7 +225,7 @@ class HubFiles(Files):
     def label(self, name: str = "") -> str:
         return f"{self._repo}/{name}" if name else self._repo
 
-    def stamp(self, name: str) -> str:
+    def fingerprint(self, name: str) -> str:
         return f"revision {self._commit}"
 
     def remote_bytes(self, names: Collection[str]) -> int:

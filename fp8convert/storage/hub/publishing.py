@@ -227,7 +227,7 @@ class Repo:
                 branch = quote(self._revision or "main", safe="")
                 path = f"models/{self.name}/xet-write-token/{branch}"
                 try:
-                    self._call("GET", path + "?create_pr=1" * self._create_pr)
+                    self._call("GET", f"{path}?create_pr=1" if self._create_pr else path)
                 except Exception as again:
                     if status_of(again) == status_of(error):
                         raise
