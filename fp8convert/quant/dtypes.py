@@ -1,5 +1,6 @@
 """The dtypes of weights and of scales, as numpy holds them."""
 
+import struct
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,11 @@ from numpy.typing import NDArray
 Bits = NDArray[np.unsignedinteger[Any]]
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+
+
+def largest(integers: NDArray[np.integer[Any]]) -> int:
+    """On a small array, `argmax` is three times faster than `max`."""
+    return integers.item(integers.argmax())
 
 
 class Dtype(IntEnum):
@@ -41,8 +47,11 @@ class Dtype(IntEnum):
     def amax(self, bits: Bits) -> float:
         """Return the largest magnitude of the weights, or NaN if any is NaN."""
         # The signed max finds the largest positive value, and the unsigned max the most negative.
-        peak = max(int(bits.view(f"i{bits.itemsize}").max()), int(bits.max()) & ~self.sign)
-        return float(self.widen(np.array([peak], self.bits))[0])
+        signed = bits.view(f"i{bits.itemsize}")
+        peak = max(largest(signed), largest(bits) & ~self.sign)
+        if self is Dtype.F16:
+            return float(struct.unpack("<e", peak.to_bytes(2, "little"))[0])
+        return float(struct.unpack("<f", struct.pack("<I", peak << 32 - 8 * bits.itemsize))[0])
 
 
 WEIGHT_DTYPES = {dtype.name: dtype for dtype in Dtype}

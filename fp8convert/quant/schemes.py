@@ -12,7 +12,7 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.messages import did_you_mean
 from fp8convert.quant.aliases import ALIASES, alias_of
 from fp8convert.quant.arithmetic import LARGEST_SCALE, Arithmetic
-from fp8convert.quant.dtypes import Bits, Dtype, Floats, ScaleDtype
+from fp8convert.quant.dtypes import Bits, Dtype, Floats, ScaleDtype, largest
 from fp8convert.quant.recipes import DEFAULT_RECIPE, Recipe, names_in_recipe, recipe_named
 
 WHOLE = -1  # a block side that spans the weight's whole dimension
@@ -63,7 +63,7 @@ class Element:
         if self.packed:
             return False
         # The signed max finds the largest positive code, and the unsigned max the most negative.
-        top = max(int(codes.view(np.int8).max()), int(codes.max()) - 0x80)
+        top = max(largest(codes.view(np.int8)), largest(codes) - 0x80)
         return top > self._top_code
 
 
@@ -91,6 +91,8 @@ class Block(NamedTuple):
     @property
     def unit(self) -> "Block":
         """The smallest tile. A block with a WHOLE side is larger, and is processed in pieces."""
+        if WHOLE not in self:
+            return self
         return Block(
             1 if self.rows == WHOLE else self.rows, 64 if self.cols == WHOLE else self.cols
         )
@@ -139,7 +141,12 @@ class Scheme:
     shared: bool = False  # the shards of a table have one scale between them
 
     def __hash__(self) -> int:  # quick, since each strip looks up its kernel by the scheme
-        return hash((self.block, self.recipe and self.recipe.fields))
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Of numbers only, so that it stays right in another process that unpickles it."""
+        return hash((self.block, self.recipe.fields if self.recipe else ()))
 
     def __str__(self) -> str:
         return str(self.block) if self.is_block else self.name
@@ -149,7 +156,7 @@ class Scheme:
         """Whether it is the block scheme, the only one with a configurable block size."""
         return self.name == BLOCK_FP8.name
 
-    @property
+    @cached_property
     def plain(self) -> "Scheme":
         """The scheme as --scheme and --block would choose it, without how it is stored."""
         return SCHEMES[self.name].with_block(self.block)
