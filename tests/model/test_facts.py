@@ -8,8 +8,10 @@ import transformers
 
 from fp8convert.compare.configs import Effect, changes_between, differing
 from fp8convert.model.settings import BOOKKEEPING
-from tests.probing.__main__ import DATA, probed
+from fp8convert.storage.trainers.in_memory import RENAMED
 from tests.sweep import tiny
+from tools.facts.__main__ import DATA, probed
+from tools.facts.renaming import is_renamed
 
 
 def built(config, whole=True):
@@ -22,6 +24,14 @@ def test_the_stored_facts_are_what_transformers_gives(family):
     facts, layout = json.loads(json.dumps(probed(family)))
     assert facts[family] == json.loads((DATA / "defaults.json").read_bytes())[family]
     assert layout == json.loads((DATA / "layouts.json").read_bytes())[family]
+
+
+@pytest.mark.parametrize(
+    ("family", "renamed"),
+    [("llava", True), ("voxtral", True), ("qwen3_moe", False), ("mixtral", False)],
+)
+def test_the_stored_list_of_renamed_families_is_what_transformers_gives(family, renamed):
+    assert is_renamed(family) == (family in json.loads(RENAMED.read_bytes())) == renamed
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3", "deepseek_v3", "gemma3", "qwen3_next"])

@@ -11,7 +11,7 @@ import transformers
 
 from fp8convert.model.rules import NESTED
 from fp8convert.model.settings import FORMS, layer_pattern, with_head_sizes
-from tests.probing.fitting import formula_for
+from tools.facts.fitting import formula_for
 
 ROPE = "rope_parameters"
 _MARK = 12348  # a value that no default has

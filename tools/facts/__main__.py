@@ -1,4 +1,4 @@
-"""Writes the facts about families in model/ from the installed transformers."""
+"""Writes the facts about families that the package ships, from the installed transformers."""
 
 import json
 import warnings
@@ -9,10 +9,12 @@ from pathlib import Path
 import transformers
 
 import fp8convert.model
-from tests.probing.configs import facts_of
-from tests.probing.layouts import layout_of
-from tests.probing.prefixes import prefixes_of
+from fp8convert.storage.trainers.in_memory import RENAMED
 from tests.sweep import tiny
+from tools.facts import renaming
+from tools.facts.configs import facts_of
+from tools.facts.layouts import layout_of
+from tools.facts.prefixes import prefixes_of
 
 DATA = Path(fp8convert.model.__file__).parent
 
@@ -46,8 +48,14 @@ def write_prefixes(families):
     write("prefixes.json", tables)
 
 
+def write_renamed():
+    families = sorted(filter(renaming.is_renamed, renaming.CLASSES))
+    RENAMED.write_text(json.dumps(families, indent=0) + "\n")
+
+
 if __name__ == "__main__":
     families = sorted(tiny.CLASSES)
     with ProcessPoolExecutor() as pool:
         write_all(dict(zip(families, pool.map(probed, families), strict=True)))
     write_prefixes(families)
+    write_renamed()

@@ -1,0 +1,1 @@
+"""Programs that write the data which the package ships. Run them from the repository's root."""
