@@ -341,6 +341,7 @@ FAMILIES = {
     "gemma3": gemma3(),
     "qwen3_vl_moe": qwen3_vl_moe(),
     "inkling": stacked("inkling_text"),
+    "inkling_split": changed(shared_moe("inkling_text"), settings={"tie_word_embeddings": False}),
     "zaya": stacked("zaya"),
     "gpt2": gpt2(),
     "gpt_bigcode": gpt2("gpt_bigcode", "GPTBigCodeForCausalLM", in_out=False),
@@ -353,6 +354,7 @@ FAMILIES = {
     "unknown_moe": shared_moe("novel_moe"),
     "unknown_fused": stacked("novel_fused"),
     "tables": changed(shared_moe("novel_moe"), {"model.layers.0.engram.embed.weight": (70, 64)}),
+    "nested": shared_moe("novel_vl", text_config={}),
     "mimo": changed(
         shared_moe("mimo_v2", num_attention_heads=4, num_key_value_heads=2),
         {

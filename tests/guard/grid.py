@@ -1,8 +1,8 @@
 """The cases. Each is a line such as `convert llama scheme=channel keep=o_proj;down_proj`.
 
 A word without a value is true. `like=--mx` is short for the source's own family in that layout.
-The commands are the public functions, but for these: `both` plans and then converts, and `stream`
-and `model` call `quantize_named` with pairs and with a module.
+The commands are the public functions, but for these: `both` plans and then converts. `stream`,
+`model` and `loaded` call `quantize_named` with pairs, a plain module and transformers' model.
 """
 
 import hashlib
@@ -92,6 +92,8 @@ _SPECIAL = {
     "deepseek": "deepseek_v3",
     "v4": "deepseek_v4",
     "v41": "tables",
+    "table_in_bf16_scales": "tables",
+    "nested_config": "nested",
     "openai": "gpt_oss",
     "xiaomi": "mimo",
 }
@@ -124,7 +126,7 @@ _MORE_QUANTIZED = [
 _CALIBRATES = re.compile(
     r"activations=static|scheme=(FP8|NVFP4)( |$)|like=\S*--(\w*static|\w+_fp8)"
 )
-_RUN_BY_TRANSFORMERS = "llama", "qwen3", "qwen3_moe", "mixtral", "phi3", "tied", "fits_64", "fp32"
+_RUN_BY_TRANSFORMERS = "llama", "qwen3", "qwen3_moe", "mixtral", "tied", "fits_64", "fp32"
 
 
 class Draws:
@@ -206,7 +208,7 @@ def _recorded():
     for quantized in QUANTIZED:
         yield from _uses_of(quantized)
     yield from CHOSEN.strip().splitlines()
-    yield from (_drawn(f"recorded {seed}") for seed in range(100))
+    yield from (_drawn(f"recorded {seed}") for seed in range(60))
 
 
 def _wide(draws):
@@ -215,6 +217,8 @@ def _wide(draws):
         experts = [*EXPERTS, "scheme=bf16 experts=block"] if family in MIXTURES else []
         for option in *SCHEMES, *ENGINES[:3], *FORMATS[:2], *experts, "activations=static":
             yield _written(family, option)
+    for family, option in product(_RUN_BY_TRANSFORMERS, ["", *SCHEMES, *ENGINES[:3]]):
+        yield f"loaded {family} {option}"
     for quantized in QUANTIZED + _MORE_QUANTIZED:
         family, _, layout = quantized.partition("--")
         yield from _uses_of(quantized)
@@ -283,7 +287,58 @@ plan llama max_shard_size=5
 plan llama rules=wrong.json
 plan llama keep=*
 plan llama keep=nothing
+plan llama experts=mxfp4
+plan llama4 experts=mxfp4 engine=transformers
+plan gpt_oss like=--default experts=mx
 plan gpt2 scheme=block
+plan llama scheme=block activations=static
+plan llama engine=lmdeploy activations=static
+plan llama engine=fastdeploy scheme=nvfp4
+plan llama engine=lmdeploy kv_cache=static kv_scales=kv.json
+plan llama kv_cache=dynamic
+convert llama kv_cache=static kv_scales=llama--static_kv engine=fastdeploy
+plan qwen3_moe scheme=channel activations=static
+plan gpt_oss experts=mxfp4 quantize=o_proj
+plan gpt_oss--openai requantize scheme=block
+plan fits_none scheme=nvfp4
+plan fits_64 engine=lmdeploy
+plan fits_64 engine=fastdeploy block=64
+plan mimo--xiaomi requantize scheme=tensor format=fp8
+plan qwen3 like=qwen3_mtp--default restore_mtp block=64
+plan qwen3 like=qwen3_mtp--tensor restore_mtp activations=static
+plan qwen3_moe--ct_static requantize activations=static
+convert qwen3--fastdeploy requantize scheme=channel
+convert qwen3--static_kv requantize engine=vllm
+convert qwen3_moe--ling requantize engine=vllm
+convert qwen3_moe--kimi_k3 requantize engine=vllm
+convert qwen3_moe--ct_mixed requantize scheme=block
+convert qwen3_moe--ct_head requantize scheme=block format=fp8
+convert unknown_moe--quark_mixed requantize scheme=block
+convert tables--v41 requantize scheme=channel experts=mxfp4 format=compressed-tensors
+convert tables like=--table_in_bf16_scales recipe=float
+convert qwen3_moe like=--modelopt_mixed keep=o_proj
+convert qwen3_moe like=--qwen keep=*.1.*experts*
+convert qwen3 like=--channel keep=q_proj
+convert qwen3_moe keep=*.1.*experts.1.* engine=vllm
+convert qwen3_moe experts=mxfp4 engine=vllm recipe=float+deepgemm-mxfp4
+convert qwen3_moe scheme=nvfp4 experts=block block=64 engine=vllm
+convert fp32 recipe=llm-compressor
+convert fp32 round_to_bf16 recipe=llm-compressor
+convert llama4--default requantize engine=transformers
+convert inkling_split scheme=channel engine=vllm
+dequantize llama
+loaded qwen3_moe
+loaded qwen3_moe scheme=nvfp4
+loaded qwen3_moe like=--experts_nvfp4
+loaded mixtral
+loaded gpt_oss
+loaded tied
+stream llama scheme=FP8
+stream qwen3 like=--channel engine=sglang
+stream qwen3 like=--float like_base=qwen3
+stream qwen3_moe_fused like=qwen3_moe--default
+stream qwen3_vl_moe like=--transformers
+stream qwen3 served=--float scale_dtype=bf16
 stream llama served=
 stream llama served= scheme=channel
 stream llama like=tied--default

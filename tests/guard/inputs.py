@@ -86,7 +86,7 @@ def build(name):
 def build_for(source, options):
     build(source)
     for key, value in options.items():
-        if key in _NAMING_MODELS or str(value) in DOCUMENTS:
+        if key in _NAMING_MODELS or "--" in str(value) or str(value) in DOCUMENTS:
             build(value)
 
 

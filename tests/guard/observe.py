@@ -5,6 +5,9 @@ import json
 import re
 import shutil
 import warnings
+from contextlib import redirect_stderr
+from functools import partial
+from io import StringIO
 from pathlib import Path
 
 import fp8convert
@@ -123,20 +126,16 @@ def _add_shard(fields, path, is_calibrated):
         fields[key].append(f"{name} {tensor.dtype} {tensor.shape} {digest(tensor.data)}")
 
 
-def _live(fields, source, options, as_model):
+def _live(load, fields, source, options):
     """The option `served` names the checkpoint whose config is given, or is empty for no config."""
     import torch
-    from safetensors.torch import load_file
 
-    shards = sorted(Path(source).glob("*.safetensors"))
-    tensors = dict(sorted(pair for shard in shards for pair in load_file(shard).items()))
-    config = None
+    given, config = load(source), None
     if served := options.pop("served", source):
         build(served)
         config = json.loads(Path(served, "config.json").read_bytes())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        given = _as_model(tensors) if as_model else iter(tensors.items())
         outputs = list(fp8convert.quantize_named(given, config, **options))
     fields["bytes"] = []
     for name, tensor in outputs:
@@ -145,11 +144,25 @@ def _live(fields, source, options, as_model):
     fields["notes"] = [str(one.message) for one in caught if one.category is UserWarning]
 
 
-def _as_model(tensors):
+def _as_pairs(source):
+    from safetensors.torch import load_file
+
+    shards = sorted(Path(source).glob("*.safetensors"))
+    return iter(sorted(pair for shard in shards for pair in load_file(shard).items()))
+
+
+def _in_transformers(source):
+    from transformers import AutoModelForCausalLM
+
+    with redirect_stderr(StringIO()):  # its progress bar
+        return AutoModelForCausalLM.from_pretrained(source)
+
+
+def _as_module(source):
     import torch
 
     model = torch.nn.Module()
-    for name, tensor in tensors.items():
+    for name, tensor in _as_pairs(source):
         *path, last = name.split(".")
         module = model
         for part in path:
@@ -163,9 +176,9 @@ def _as_model(tensors):
 def _verify(fields, checkpoint, options):
     result = fp8convert.verify(checkpoint, threads=1, **options)
     fields |= _engines(result.engines)
-    found = [f"{one.severity} {one.check} {one.tensor}" for one in result.findings]
+    found = sorted(f"{one.severity} {one.check} {one.tensor}" for one in result.findings)
     fields["verdict"] = _named(result, "ok", "tensors_checked") + found
-    fields["notes"] = [*(one.text for one in result.findings), *result.unchecked]
+    fields["notes"] = [*sorted(one.text for one in result.findings), *result.unchecked]
 
 
 def _diff(fields, first, options):
@@ -184,8 +197,9 @@ _COMMANDS = {
     "convert": _convert,
     "both": _plan_and_convert,
     "dequantize": _dequantize,
-    "stream": lambda *arguments: _live(*arguments, as_model=False),
-    "model": lambda *arguments: _live(*arguments, as_model=True),
+    "stream": partial(_live, _as_pairs),
+    "model": partial(_live, _as_module),
+    "loaded": partial(_live, _in_transformers),
     "verify": _verify,
     "diff": _diff,
 }

@@ -179,6 +179,13 @@ RELEASES = {
         _compressed("mxfp4-pack-quantized", _group(_floats("group", 4, group_size=32), None),
                     ignore=["re:.*self_attn.*", "re:.*shared_experts.*", *KEPT]),
         {ROUTED: partial(mxfp4, codes="weight_packed")}),
+    "nested_config": Release(
+        None, {LINEAR: fp8},
+        {"text_config": {"quantization_config": _fp8(modules_to_not_convert=KEPT)}}),
+    "table_in_bf16_scales": Release(
+        _fp8(modules_to_not_convert=KEPT),
+        {LINEAR: fp8, "engram": partial(fp8, block=(1, WHOLE), dtype="BF16")}),
+    "unstated_kv": Release(_fp8(modules_to_not_convert=KEPT), {LINEAR: with_kv_scales(fp8, ())}),
     "v4": Release(
         _fp8(scale_fmt="ue8m0"), {ROUTED: _V4_EXPERTS, DENSE: _V4_DENSE}, {"expert_dtype": "fp4"}),
     "v41": Release(
