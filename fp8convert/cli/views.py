@@ -229,7 +229,7 @@ def verify(result: fp8convert.VerifyResult, tp: int | None = None) -> None:
     _outcome(result.ok, _verified(result, errors))
     said = []
     for (severity, _), alike in kinds.items():
-        folds = folded(alike)
+        folds = list(folded(alike, lambda found: found.check))
         for fold in folds[:_MOST_SHOWN]:
             print_line(f"{severity}:", _BAD if severity == "error" else _MIDDLING, fold.text)
             said.append(fold.text)

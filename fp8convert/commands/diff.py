@@ -1,28 +1,34 @@
-"""`diff`: how two checkpoints differ, and which recipe makes an FP8 one from its source."""
+"""`diff`: how two checkpoints differ, and which recipes make a quantized one from its source."""
 
 import math
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import with_adapter
-from fp8convert.commands.diff_sides import as_source_of, read_sides
+from fp8convert.commands.diff_sides import read_sides
 from fp8convert.commands.options import as_patterns, one_of, parse_share, read_rules
-from fp8convert.compare.anomalies import Anomaly, anomalies_in, scale_faults
 from fp8convert.compare.checks import check_structure
 from fp8convert.compare.configs import Change, Effect
 from fp8convert.compare.explanations import Input, explanation_of
-from fp8convert.compare.pairs import Difference, Pair, pair_up, sampled
-from fp8convert.compare.passes import compare_pairs, size_of
-from fp8convert.compare.recipe_search import search
+from fp8convert.compare.pairs import Difference, Pair, Pairing, pair_up, sampled
+from fp8convert.compare.passes import compare_pairs, find_recipes
+from fp8convert.compare.recipe_search import Search
 from fp8convert.compare.report_files import check_writable, write_reports
-from fp8convert.compare.results import DiffResult, Explanation, fails_at, summary_of, verdict_of
-from fp8convert.compare.rounded import RoundingFiles, as_converted
+from fp8convert.compare.results import DiffResult, Explanation, fails_at, summary_of, worst_verdict
 from fp8convert.compare.side_files import changes_beside_weights
 from fp8convert.compare.strips import Comparison
-from fp8convert.compare.structure import config_differences, config_errors, faults_of, scale_errors
+from fp8convert.compare.structure import (
+    config_differences,
+    config_errors,
+    in_side,
+    load_faults,
+    scale_errors,
+    unchecked_in,
+)
 from fp8convert.compare.tallies import LEVELS, Tally, TensorDiff
+from fp8convert.compare.value_checks import check_scales
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.checkpoint import read_checkpoints
 from fp8convert.messages import Progress, percent, some
@@ -66,9 +72,9 @@ def diff(
         level: What passes: `bytes`, `values`, `close`, or `structure` for a fine-tune.
         max_error: Fail if a tensor's relative error is above this, such as `0.05` or `"5%"`.
         strict: Fail on a warning too, and if anything was not compared.
-        source: The model behind two FP8 ones, to find the recipe of each.
+        source: The model behind two quantized ones, to find the recipe of each.
         lora, config_from: As in `convert`, for `source` or else the side that is the source.
-        recipe: The one recipe that must reproduce the FP8 side.
+        recipe: The one recipe that must reproduce the quantized side.
         only: Globs for the tensors to compare.
         sample: Compare only this many tensors, and of a large one only a part.
         seed: Chooses the sample.
@@ -87,208 +93,266 @@ def diff(
     reports = {"junit": junit, "markdown": markdown, "html": html}
     check_writable(reports, (a, b, source, rules, lora, config_from))
 
-    files, places = RoundingFiles(), {"a": a, "b": b} | ({"source": source} if source else {})
+    files, places = JoinedFiles(), {"a": a, "b": b} | ({"source": source} if source else {})
     listings, trained = read_sides(places, download, config_from)
-    flags = [("--lora", lora), ("--config-from", config_from)]
-    as_trained = tuple(word for flag, one in flags if one for word in (flag, os.fspath(one)))
     listings[trained] = with_adapter(listings[trained], lora, download, own_rules)
-    only, joined = as_patterns(only), list(map(files.add, listings.values()))
-    models = read_checkpoints(joined, own_rules)
-    first, second, *bases = (
-        Input(key, os.fspath(place), model, as_trained if key == trained else ())
-        for (key, place), model in zip(places.items(), models, strict=True)
-    )
-    base = bases[0] if bases else None
-    fp8 = [side for side in (first, second) if side.model.quantized]
-    if base and len(fp8) < 2:
-        raise Fp8ConvertError(
-            "--source is the model behind two FP8 checkpoints. With one, give its source as the "
-            "other side."
-        )
-    run = _Run(files, only, sample, seed, recipe, limits, report)
-    origin = None if base else run.source_among(first, second)
-    if lora is not None and len(fp8) == 2 and not base:  # the adapter left some codes alone
-        origin = first if trained == "a" else second
-    if recipe and not (base or origin):
-        raise Fp8ConvertError(
-            "--recipe needs an FP8 model and its source. Give those, or add --source."
-        )
-    if origin is first:
-        first = origin = as_source_of(first, second)
-    elif origin:
-        second = origin = as_source_of(second, first)
-    pairs, structure = pair_up(first.model, second.model, run.only, origin and origin.model)
-    if origin:
-        converted = second if origin is first else first
-        tensors, size, explanation = run.explain(origin, converted)
-        explanations = [explanation]
-        if origin.model.quantized and level == "values":  # it asks whether nothing was lost
-            tensors = [t.rounded() if t.relative_error else t for t in tensors]
-        structure += config_errors(converted, origin.model, explanation.recipes)
-    else:
-        comparison = Comparison(first.model, second.model)
-        tensors, size = run.compare(comparison, run.choose(pairs), "AB")
-        explanations = []
-        structure += sorted(config_differences(first.model, second.model), key=lambda one: one.text)
-    for side in fp8 if base else ():
-        explanation, mismatch = run.trace(as_source_of(bases[0], side), side)
-        explanations.append(explanation)
-        if mismatch:
-            text = f"{side.key.upper()} was not made from --source: {mismatch}"
-            structure.append(Difference(kind="source", tensor=None, text=text))
-    unmet = (one for one in explanations if recipe and not one.recipes)
-    structure += (Difference(kind="recipe", tensor=None, text=one.text) for one in unmet)
+    models = read_checkpoints(list(map(files.add, listings.values())), own_rules)
+    inputs = {
+        key: Input(key, os.fspath(places[key]), model, [])
+        for key, model in zip(listings, models, strict=True)
+    }
+    for flag, place in ("--lora", lora), ("--config-from", config_from):
+        if place:
+            inputs[trained].flags.extend([flag, os.fspath(place)])
 
-    failures, load_warnings, load_unchecked = faults_of(
-        (first, second), origin and origin.model, structure, selective=bool(run.only)
+    run = _Diff(
+        inputs, files, limits, report, level, limit, as_patterns(only), sample, seed, recipe
     )
-    structure += failures
-    for side in first, second:
-        if side.model.quantized and side is not origin:
-            structure += scale_errors(side, files, run.only)
-    errors = (one for one in run.anomalies if one.error)
-    structure += (Difference(kind="magnitude", tensor=one.name, text=one.text) for one in errors)
-
-    changes, unchecked = changes_beside_weights(
-        first.model, second.model, origin and origin.model, large=not run.partial
-    )
-    # A fine-tune may have other settings, so at `structure` they are only warnings.
-    least = Effect.SHAPE if level == "structure" else Effect.PART
-    structure[:0] = (_difference(change) for change in changes if change.effect >= least)
-    warnings = [change.text() for change in changes if change.effect < least] + load_warnings
-    for listing in listings.values():
-        warnings += (part.describe() for part in open_stops(listing.account, listing.leave_out))
-    warnings += (anomaly.text for anomaly in run.anomalies if not anomaly.error)
-    if level == "structure" and limit is None:
-        warnings += _far_apart(tensors)
-    scope = ", in the tensors that --only selects" if run.only else ""
-    scope += f", by a sample of {len(tensors):,} of {len(pairs):,} tensors" if sample else ""
-    unchecked += ["the tensors that --only does not select"] * bool(run.only)
-    unchecked += ["the weights outside the sample"] * bool(sample and run.choose(pairs) != pairs)
-    unchecked += load_unchecked
-
-    found: list[Difference | TensorDiff] = [*structure, *tensors]
-    verdict = max(map(verdict_of, found), key=LEVELS.index) if tensors else "different"
-    if any(change.effect >= Effect.PART for change in changes):
-        verdict = "different"
-    summary = summary_of(tensors, structure, changes, scope, level, origin and origin.model)
-    if limit is not None and (over := sum(fails_at("structure", t, limit) for t in tensors)):
-        summary += f" {over:,} of {len(tensors):,} tensors are above --max-error {percent(limit)}."
-    failed = not tensors or any(fails_at(level, item, limit) for item in found)
-    result = DiffResult(
-        ok=not (failed or (strict and (warnings or unchecked))),
-        level=level,
-        verdict=verdict,
-        summary=summary,
-        a=first.label,
-        b=second.label,
-        sampled=bool(sample),
-        tensors_compared=len(tensors),
-        bytes_compared=size,
-        seconds=report.seconds,
-        structure=tuple(structure),
-        explanations=tuple(explanations),
-        tensors=tuple(sorted(tensors, key=_badness)),
-        max_error=limit,
-        strict=strict,
-        warnings=tuple(warnings),
-        unchecked=tuple(unchecked),
-    )
+    run.compare_weights(merged=inputs[trained] if lora is not None else None)
+    run.check_loading()
+    run.compare_the_rest()
+    result = run.result(strict)
     write_reports(result, reports)
     return result
 
 
-@dataclass(frozen=True)
-class _Run:
+@dataclass
+class _Diff:
+    """One run's inputs and options, and what its steps have found so far."""
+
+    inputs: dict[str, Input]
     files: JoinedFiles
+    limits: Limits
+    report: Progress
+    level: str
+    max_error: float | None
     only: Sequence[str]
     sample: int | None
     seed: int
     recipe: str | None
-    limits: Limits
-    report: Progress
-    anomalies: dict[Anomaly, None] = field(default_factory=dict)  # an ordered set
+
+    origin: Input | None = None  # the side that the other was converted from
+    pairs: int = 0  # that could be compared
+    size: int = 0  # the bytes that were
+    whole: bool = True  # no sample left anything out
+    tensors: list[TensorDiff] = field(default_factory=list)
+    structure: list[Difference] = field(default_factory=list)
+    anomalies: dict[Difference, str] = field(default_factory=dict)  # with each one's severity
+    explanations: list[Explanation] = field(default_factory=list)
+    effects: set[Effect] = field(default_factory=set)  # of the changes beside the weights
+    warnings: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    @property
+    def sides(self) -> tuple[Input, Input]:
+        return self.inputs["a"], self.inputs["b"]
 
     @property
     def partial(self) -> bool:
         return bool(self.sample or self.only)
 
-    def source_among(self, first: Input, second: Input) -> Input | None:
-        """Return the one that the other was converted from, if any.
+    def compare_weights(self, merged: Input | None) -> None:
+        """`merged` is the input that --lora was merged into."""
+        (first, second), base = self.sides, self.inputs.get("source")
+        if base and not (first.model.quantized and second.model.quantized):
+            raise Fp8ConvertError(
+                "--source is the model behind two quantized checkpoints. With one, give its source "
+                "as the other side."
+            )
+        self.origin, pairing = self._pair_sides(merged)
+        if self.recipe and not (base or self.origin):
+            raise Fp8ConvertError(
+                "--recipe needs a quantized model and its source. Give those, or add --source."
+            )
+        pairs = self._choose(pairing)
+        self.pairs, self.whole = len(pairing.pairs), pairs == pairing.pairs
+        self.size = sum(pair.size for pair in pairs)
+        self.structure += pairing.differences
+        if self.origin:
+            self._compare_with_source(
+                pairing, pairs, self.origin, second if self.origin is first else first
+            )
+        else:
+            comparison = Comparison(first.model, second.model)
+            tallies = compare_pairs(comparison, pairs, self.files, self.limits, self.report)
+            self.tensors = self._summarize(pairs, tallies, first, second)
+            self.structure += config_differences(first.model, second.model)
+        if base:
+            self._trace(base, first)
+            self._trace(base, second)
+        for explanation in self.explanations:
+            if self.recipe and not explanation.recipes:
+                self.structure.append(Difference(kind="recipe", text=explanation.text))
 
-        An FP8 model is a source only if the other's manifest says that it was requantized, and a
-        sample confirms it. Two outputs of the same command are compared as peers.
+    def _pair_sides(self, merged: Input | None) -> tuple[Input | None, Pairing]:
+        """Return the side that the other was converted from, if any, and their pairing.
+
+        A quantized model is a source only if the other's manifest says that it was requantized, and
+        a sample confirms it. Two outputs of the same command are compared as peers.
         """
-        for base, other in (first, second), (second, first):
-            if other.model.quantized and not base.model.quantized:
-                return base
+        first, second = self.sides
+
+        def paired(source: Input | None) -> Pairing:
+            return pair_up(first.model, second.model, self.only, source and source.model)
+
+        if bool(first.model.quantized) != bool(second.model.quantized):
+            origin = second if first.model.quantized else first
+            return origin, paired(origin)
+        if "source" in self.inputs or not first.model.quantized:
+            return None, paired(None)
+        if merged:  # the adapter left some codes alone
+            return merged, paired(merged)
         for base, other in (first, second), (second, first):
             recorded = other.model.listing.recorded or {}
             if recorded.get("requantize") and recorded != base.model.listing.recorded:
-                source = as_converted(base.model, other.model)
-                pairs = pair_up(source, other.model, source=source)[0]
-                found = search(self.files, pairs, source, other.model)
-                if found and found.names:
-                    return base
-        return None
+                pairing = paired(base)
+                sample = Search(self.files, pairing).choose(pairing.all_pairs)
+                if sample and all(recipes for _, recipes in sample):
+                    return base, pairing
+        return None, paired(None)
 
-    def choose(self, pairs: list[Pair], whole: bool = False) -> list[Pair]:
-        return sampled(pairs, self.sample, self.seed, whole) if self.sample else pairs
+    def _choose(self, pairing: Pairing) -> list[Pair]:
+        if not self.sample:
+            return pairing.pairs
+        pairs = sampled(pairing.pairs, self.sample, self.seed)
+        for at, pair in enumerate(pairs):
+            # A recipe needs all of a weight that has only one scale.
+            if not (pairing.from_source and pair.b.scheme and pair.b.scheme.block == TENSOR):
+                pairs[at] = pair.band(self.seed)
+        return pairs
 
-    def compare(
-        self, comparison: Comparison, pairs: Sequence[Pair], letters: Sequence[str]
-    ) -> tuple[list[TensorDiff], int]:
-        """Return each pair's diff and the bytes compared. `letters` name the sides in messages."""
-        tallies = compare_pairs(comparison, pairs, self.files, self.limits, self.report)
-        for side, letter in zip("ab", letters, strict=True):
-            found = list(anomalies_in(pairs, tallies, side))
-            if side == "b" or not comparison.from_source:  # requantizing mends a source's
-                found += scale_faults(pairs, tallies, side)
-            for anomaly in found:
-                self.anomalies[anomaly._replace(text=f"In {letter}, {anomaly.text}")] = None
-        return list(map(Tally.summary, tallies, pairs)), sum(map(size_of, pairs))
+    def _compare_with_source(
+        self, pairing: Pairing, pairs: Sequence[Pair], source: Input, side: Input
+    ) -> None:
+        self.tensors = self._explain(pairing, pairs, source, side)
+        self.structure += config_errors(side, source.model, self.explanations[-1].recipes)
+        if source.model.quantized and self.level == "values":  # it asks whether nothing was lost
+            for at, tensor in enumerate(self.tensors):
+                if tensor.relative_error and tensor.verdict in ("bytes", "values"):
+                    self.tensors[at] = replace(tensor, verdict="close")
 
-    def explain(self, base: Input, fp8: Input) -> tuple[list[TensorDiff], int, Explanation]:
-        pairs, differences = pair_up(base.model, fp8.model, self.only, base.model)
-        unpaired = {one.tensor for one in differences} & fp8.model.schemes.keys()
-        unpaired -= {pair.b.name for pair in pairs}
+    def _explain(
+        self, pairing: Pairing, pairs: Sequence[Pair], source: Input, side: Input
+    ) -> list[TensorDiff]:
+        """Add the side's explanation, and return how it differs from what its recipes give."""
+        model = side.model
         if self.recipe:
-            check_recipe_is_used(self.recipe, dict.fromkeys(s.name for s in fp8.model.all_schemes))
-        pairs = self.choose(pairs, whole=fp8.model.scheme.block == TENSOR)
-        found = search(self.files, pairs, base.model, fp8.model, self.recipe)
-        comparison = Comparison(base.model, fp8.model, True, found)
-        tensors, size = self.compare(comparison, pairs, (base.key.upper(), fp8.key.upper()))
-        if found and found.names:
-            # The strips used the sample's best recipe, but the one that fits may be another.
-            tensors = [
-                t if t.verdict == "bytes" or t.codes_differing is None else t.reproduced()
-                for t in tensors
-            ]
-        partial = self.partial or bool(unpaired or fp8.model.faults)
-        return tensors, size, explanation_of(found, pairs, base, fp8, self.recipe, partial)
+            check_recipe_is_used(self.recipe, dict.fromkeys(s.name for s in model.all_schemes))
+        search = Search(self.files, pairing, self.recipe)
+        comparison = Comparison(source.model, model, from_source=True)
+        tallies, fits = find_recipes(
+            comparison, pairs, self.files, self.limits, self.report, search
+        )
+        partial = self.partial or bool(model.faults) or any(p.b.scheme for p in pairing.unpaired)
+        self.explanations.append(explanation_of(search, fits, source, side, partial))
+        return self._summarize(pairs, tallies, source, side)
 
-    def trace(self, base: Input, fp8: Input) -> tuple[Explanation, str | None]:
-        """Explain a side by --source, and give the first sign that it was not made from that."""
-        tensors, _, explanation = self.explain(base, fp8)
-        labels = "the source", fp8.key.upper()
-        differences = pair_up(base.model, fp8.model, self.only, base.model, labels)[1]
-        signs = [
-            one.text for one in check_structure(differences, fp8.model) if one.severity == "error"
-        ]
+    def _summarize(
+        self, pairs: Sequence[Pair], tallies: Sequence[Tally], a: Input, b: Input
+    ) -> list[TensorDiff]:
+        for place, side in ("a", a), ("b", b):
+            for found in check_scales(pairs, tallies, place):
+                self.anomalies[in_side(side, "magnitude", found)] = found.severity
+        return list(map(Tally.summary, tallies, pairs))
+
+    def _trace(self, base: Input, side: Input) -> None:
+        """Explain a side by --source, and report the first sign that it was not made from that."""
+        labels = "the source", side.letter
+        pairing = pair_up(base.model, side.model, self.only, base.model, labels)
+        tensors = self._explain(pairing, self._choose(pairing), base, side)
+        findings = check_structure(pairing.differences, side.model)
+        signs = [found.text for found in findings if found.severity == "error"]
         # Another tool's arithmetic may be unknown, while ours must be reproduced.
-        recorded = fp8.model.listing.recorded
+        recorded = side.model.listing.recorded
         allowed = LEVELS[:1] if recorded and "requantize" not in recorded else LEVELS[:-1]
         signs += (f"{t.name} differs." for t in tensors if t.verdict not in allowed)
-        changes = changes_beside_weights(base.model, fp8.model, base.model, large=not self.partial)[
-            0
-        ]
+        changes, _ = changes_beside_weights(
+            base.model, side.model, base.model, large=not self.partial
+        )
         signs += (change.text(*labels) for change in changes if change.effect >= Effect.PART)
-        return explanation, next(iter(signs), None)
+        if signs:
+            text = f"{side.letter} was not made from --source: {signs[0]}"
+            self.structure.append(Difference(kind="source", text=text))
+
+    def check_loading(self) -> None:
+        """Find what would keep either side from loading or running."""
+        failures, self.warnings = load_faults(
+            self.sides, self.origin, self.structure, bool(self.only)
+        )
+        self.structure += failures
+        for side in self.sides:
+            self.unchecked += unchecked_in(side, self.origin)
+            if side.model.quantized and side is not self.origin:
+                self.structure += scale_errors(side, self.files, self.only)
+        for side in self.inputs.values():
+            listing = side.model.listing
+            self.warnings += (p.describe() for p in open_stops(listing.account, listing.leave_out))
+        for anomaly, severity in self.anomalies.items():
+            if severity == "error":
+                self.structure.append(anomaly)
+            else:
+                self.warnings.append(anomaly.text)
+
+    def compare_the_rest(self) -> None:
+        """Compare the configs and the side files. Their differences are listed first."""
+        (first, second), source = self.sides, self.origin and self.origin.model
+        changes, unchecked = changes_beside_weights(
+            first.model, second.model, source, large=not self.partial
+        )
+        self.effects = {change.effect for change in changes}
+        # A fine-tune may have other settings, so at `structure` they are only warnings.
+        least = Effect.SHAPE if self.level == "structure" else Effect.PART
+        self.structure[:0] = (_difference(change) for change in changes if change.effect >= least)
+        self.warnings[:0] = (change.text() for change in changes if change.effect < least)
+        if self.only:
+            unchecked.append("the tensors that --only does not select")
+        if not self.whole:
+            unchecked.append("the weights outside the sample")
+        self.unchecked[:0] = unchecked
+
+    def result(self, strict: bool) -> DiffResult:
+        tensors, level, limit = self.tensors, self.level, self.max_error
+        if level == "structure" and limit is None:
+            self.warnings += _far_apart(tensors)
+        found: list[Difference | TensorDiff] = [*self.structure, *tensors]
+        failed = not tensors or any(fails_at(level, item, limit) for item in found)
+        other_model = max(self.effects, default=Effect.REMARK) >= Effect.PART
+        return DiffResult(
+            ok=not (failed or (strict and (self.warnings or self.unchecked))),
+            level=level,
+            verdict="different" if other_model else worst_verdict(tensors, self.structure),
+            summary=self._summary(),
+            a=self.inputs["a"].label,
+            b=self.inputs["b"].label,
+            sampled=bool(self.sample),
+            tensors_compared=len(tensors),
+            bytes_compared=self.size,
+            seconds=self.report.seconds,
+            structure=tuple(self.structure),
+            explanations=tuple(self.explanations),
+            tensors=tuple(sorted(tensors, key=_badness)),
+            max_error=limit,
+            strict=strict,
+            warnings=tuple(self.warnings),
+            unchecked=tuple(self.unchecked),
+        )
+
+    def _summary(self) -> str:
+        tensors, limit, source = self.tensors, self.max_error, self.origin and self.origin.model
+        scope = ", in the tensors that --only selects" if self.only else ""
+        if self.sample:
+            scope += f", by a sample of {len(tensors):,} of {self.pairs:,} tensors"
+        summary = summary_of(tensors, self.structure, self.effects, scope, self.level, source)
+        if limit is not None and (over := sum(fails_at("structure", t, limit) for t in tensors)):
+            summary += (
+                f" {over:,} of {len(tensors):,} tensors are above --max-error {percent(limit)}."
+            )
+        return summary
 
 
 def _difference(change: Change) -> Difference:
     kind = {Effect.SHAPE: "architecture", Effect.PART: "side_file"}.get(change.effect, "setting")
-    return Difference(kind=kind, tensor=None, text=change.text())
+    return Difference(kind=kind, text=change.text())
 
 
 def _far_apart(tensors: Sequence[TensorDiff]) -> list[str]:

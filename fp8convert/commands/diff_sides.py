@@ -4,8 +4,6 @@ from collections.abc import Mapping
 
 from fp8convert.arguments import PathLike
 from fp8convert.commands.sources import read_source
-from fp8convert.compare.explanations import Input
-from fp8convert.compare.rounded import as_converted, was_rounded
 from fp8convert.formats import has_codes
 from fp8convert.model.mending import mended
 from fp8convert.storage.listing import Listing, read_listing, recorded_leave_out
@@ -50,13 +48,3 @@ def read_sides(
 def _signs_of_conversion(listing: Listing) -> tuple[bool, ...]:
     recorded = listing.recorded or {}
     return "lora" in recorded, has_codes(listing), "requantize" in recorded
-
-
-def as_source_of(source: Input, converted: Input) -> Input:
-    """Follow the manifest of the conversion."""
-    flags = [*source.flags]
-    for glob in source.model.listing.leave_out:
-        flags += "--leave-out", glob
-    if was_rounded(converted.model.listing):
-        flags.append("--round-to-bf16")
-    return source._replace(model=as_converted(source.model, converted.model), flags=tuple(flags))

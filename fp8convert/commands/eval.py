@@ -171,7 +171,8 @@ def _paired(
             f"--source is {label} itself, which would pass any check. Give the model that it "
             "was converted from."
         )
-    pairs, differences = pair_up(base, quantized, source=base, labels=LABELS)
+    pairing = pair_up(base, quantized, source=base, labels=LABELS)
+    pairs, differences = pairing.pairs, pairing.differences
     if shapes := [found.text for found in differences if found.kind == "shape"]:
         raise Fp8ConvertError(f"{shapes[0]} Give the source of this model.")
     if base.quantized:

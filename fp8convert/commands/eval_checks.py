@@ -9,7 +9,7 @@ from fp8convert.compare.side_files import changes_beside_weights
 from fp8convert.compare.static_scales import check_static_scales
 from fp8convert.compare.strips import Comparison
 from fp8convert.compare.structure import load_errors
-from fp8convert.compare.tallies import MOST_RELATIVE_ERROR, MOST_RELATIVE_ERROR_OF_FP4, Tally
+from fp8convert.compare.tallies import Tally
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint, is_of_activations
 from fp8convert.formats.config import STATIC
 from fp8convert.messages import Progress, counted, percent, some
@@ -77,14 +77,14 @@ def check_weights(
     if weights and len(weights) < len(far):
         # Smoothing and rotation change the norms too, and leave the model's function as it was.
         unchecked.append(
-            f"weights that the text may not have run, such as {weights[0][0].b.name}, since this "
+            f"weights that the text may not have run, such as {weights[0][0].name}, since this "
             "model is no plain rounding of the source"
         )
     elif weights:
         (pair, tally), others = weights[0], len(weights) - 1
         more = f", like {counted(others, 'other weight')}" if others else ""
         failures.append(
-            f"{pair.b.name} is {percent(tally.relative_error)} off the source's{more}, and the "
+            f"{pair.name} is {percent(tally.relative_error)} off the source's{more}, and the "
             "figures may not show that. `fp8convert verify --source` says more."
         )
     elif count := sum(bool(pair.b.scheme) for pair in pairs):
@@ -112,5 +112,4 @@ def _is_weight(pair: Pair, model: Checkpoint) -> bool:
 
 def _is_far(tally: Tally) -> bool:
     """Judge a weight as a whole, since a tool that calibrates need not round to the nearest."""
-    most = MOST_RELATIVE_ERROR_OF_FP4 if tally.has_fp4 else MOST_RELATIVE_ERROR
-    return tally.verdict == "different" and not tally.relative_error <= most
+    return tally.verdict == "different" and not tally.relative_error <= tally.most_error

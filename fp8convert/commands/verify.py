@@ -1,7 +1,8 @@
-"""`verify`: check that an FP8 checkpoint is valid, whichever tool made it."""
+"""`verify`: check that a quantized checkpoint is valid, whichever tool made it."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import with_adapter
@@ -10,13 +11,13 @@ from fp8convert.commands.sources import read_source
 from fp8convert.compare import checks, engine_checks
 from fp8convert.compare.checks import Finding, finding
 from fp8convert.compare.engine_checks import LoadResult
-from fp8convert.compare.pairs import Pair, pair_up, weights_of
+from fp8convert.compare.pairs import SOURCE_LABELS, Pair, each_alone, pair_up
 from fp8convert.compare.passes import compare_pairs
-from fp8convert.compare.rounded import RoundingFiles, as_converted
 from fp8convert.compare.side_files import changes_beside_weights
 from fp8convert.compare.static_scales import check_static_scales
 from fp8convert.compare.strips import Comparison
-from fp8convert.engines.engines import engine_named
+from fp8convert.compare.value_checks import check_values
+from fp8convert.engines.engines import Engine, engine_named
 from fp8convert.engines.load.client import Loader
 from fp8convert.engines.support import EngineSupport, EngineVerdict, why_unmodelled
 from fp8convert.errors import BrokenCheckpoint, Fp8ConvertError
@@ -26,8 +27,8 @@ from fp8convert.model.decoder import Decoder
 from fp8convert.storage.account import open_stops
 from fp8convert.storage.documents import Document
 from fp8convert.storage.listing import recorded_leave_out
-from fp8convert.storage.sources import finished, locate
-from fp8convert.stream.buffers import parse_limits
+from fp8convert.storage.sources import JoinedFiles, finished, locate
+from fp8convert.stream.buffers import Limits, parse_limits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,12 +62,12 @@ def verify(
     download: bool = False,
     progress: bool = False,
 ) -> VerifyResult:
-    """Check an FP8 checkpoint's files, shapes, scales, codes and config.
+    """Check a quantized checkpoint's files, shapes, scales, codes and config.
 
     Args:
         checkpoint: A folder, a .safetensors file, or a Hub id with an optional `@revision`.
-        source: The bf16 or FP8 model that it was converted from. Every value, the config and the
-            tokenizer are checked against it.
+        source: The model that it was converted from. Every value, the config and the tokenizer
+            are checked against it.
         lora, config_from: As in `convert`, for `source`.
         engine: An engine that must load it.
         tp: A tensor-parallel size at which it must load.
@@ -80,7 +81,7 @@ def verify(
     report, limits, sizes = Progress(progress), parse_limits(threads, max_memory), parse_sizes(tp)
     named, own_rules = engine_named(engine) if engine else None, read_rules(rules)
     loader = Loader.parse(load, python)
-    checked, files = locate(checkpoint, download), RoundingFiles()
+    checked, files = locate(checkpoint, download), JoinedFiles()
     sources = []
     if source:
         listing = read_source(source, download, config_from, recorded_leave_out(checked))
@@ -88,71 +89,101 @@ def verify(
     elif flag := "--lora" if lora is not None else config_from and "--config-from":
         raise Fp8ConvertError(f"{flag} applies to --source. Add that.")
 
-    found: list[Finding] = []
-    unchecked: list[str] = []
-    pairs: list[Pair] = []
-    engines: list[EngineVerdict] = []
-    loaded, count = None, 0
+    run = _Verification()
     try:
         stored = files.add(finished(checked))
         *bases, model = read_checkpoints([*sources, stored], own_rules)
-        found += checks.check_manifest(checked)
+        run.findings += checks.check_manifest(checked)
     except BrokenCheckpoint as error:
-        found.append(finding("files", str(error)))
+        run.findings.append(finding("files", str(error)))
     else:
-        base = as_converted(bases[0], model) if bases else None
+        base = bases[0] if bases else None
         _refuse_mistakes(model, base, asks_engine=bool(engine or tp))
-        decoder = Decoder(model.model_tensors(), model.listing, model.rules)
-        found += [*checks.check_side_files(stored), *checks.check_headers(model, decoder)]
-        unchecked += checks.unchecked(model, decoder, compared=bool(base))
-        if support := EngineSupport.of(model):
-            found += engine_checks.check_engines(support, named, tp, stored)
-            engines = support.verdicts(named, sizes)
+        run.check_headers(model, base)
+        run.check_engines(model, named, tp, sizes)
         if loader:
             report.say(f"asking {loader.engine}")
-            answer = loader.ask(stored)
-            loaded, refused = engine_checks.check_load(loader.engine, answer, model.rules)
-            found += refused
-        if base:
-            changes, left_out = changes_beside_weights(base, model, source=base)
-            labels = "the source", "the FP8 model"
-            pairs, differences = pair_up(base, model, source=base, labels=labels)
-            found += [*checks.check_changes(changes), *checks.check_structure(differences, model)]
-            unchecked += left_out
-            stops = open_stops(base.listing.account, base.listing.leave_out)
-            found += (finding("source_part", part.describe(), error=False) for part in stops)
+            run.load, refused = engine_checks.check_load(
+                loader.engine, loader.ask(stored), model.rules
+            )
+            run.findings += refused
         if base or not loader:
-            paired = {pair.b.name for pair in pairs}
-            weights = weights_of(model, base).items()
-            pairs += [Pair(None, weight) for name, weight in weights if name not in paired]
-            comparison = Comparison(base, model, from_source=True, scan=True)
-            tallies = compare_pairs(comparison, pairs, files, limits, report)
-            found += checks.check_values(pairs, tallies)
-            count = len(pairs)
-            found += check_static_scales(model, files)
+            run.check_values(model, base, files, limits, report)
         else:
-            found += check_static_scales(model)
-            unchecked.append("the values, since --load reads them only with --source")
-    errors = any(one.severity == "error" for one in found)
+            run.findings += check_static_scales(model)
+            run.unchecked.append("the values, since --load reads them only with --source")
+    findings = sorted(run.findings, key=lambda found: found.severity != "error")
+    failed = findings and findings[0].severity == "error"
     return VerifyResult(
-        ok=not (errors or (strict and (found or unchecked))),
+        ok=not (failed or (strict and (findings or run.unchecked))),
         checkpoint=os.fspath(checkpoint),
         source=os.fspath(source) if source else None,
-        tensors_checked=count,
+        tensors_checked=run.count,
         seconds=report.seconds,
-        findings=tuple(sorted(found, key=lambda one: one.severity != "error")),
-        engines=tuple(engine_checks.after_checks(one, found, loaded) for one in engines),
-        load=loaded,
+        findings=tuple(findings),
+        engines=tuple(engine_checks.after_checks(run.engines, findings, run.load)),
+        load=run.load,
         strict=strict,
-        unchecked=tuple(unchecked),
+        unchecked=tuple(run.unchecked),
     )
+
+
+@dataclass
+class _Verification:
+    """What the steps have found so far."""
+
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    engines: Sequence[EngineVerdict] = ()
+    load: LoadResult | None = None
+    count: int = 0  # of the tensors whose values were read
+
+    def check_headers(self, model: Checkpoint, base: Checkpoint | None) -> None:
+        decoder = Decoder(model.model_tensors(), model.listing, model.rules)
+        self.findings += checks.check_side_files(model.listing)
+        self.findings += checks.check_headers(model, decoder)
+        self.unchecked += checks.unchecked(model, decoder, compared=bool(base))
+
+    def check_engines(
+        self, model: Checkpoint, named: Engine | None, tp: int | None, sizes: Sequence[int]
+    ) -> None:
+        if support := EngineSupport.of(model):
+            self.findings += engine_checks.check_engines(support, named, tp, model.listing)
+            self.engines = support.verdicts(named, sizes)
+
+    def check_values(
+        self,
+        model: Checkpoint,
+        base: Checkpoint | None,
+        files: JoinedFiles,
+        limits: Limits,
+        report: Progress,
+    ) -> None:
+        pairs = self._compare_with(base, model) if base else each_alone(model)
+        comparison = Comparison(base, model, from_source=True, scan=True)
+        self.findings += check_values(
+            pairs, compare_pairs(comparison, pairs, files, limits, report)
+        )
+        self.findings += check_static_scales(model, files)
+        self.count = len(pairs)
+
+    def _compare_with(self, base: Checkpoint, model: Checkpoint) -> list[Pair]:
+        """Compare all but the values with the source's, and return the weights to read."""
+        changes, left_out = changes_beside_weights(base, model, source=base)
+        pairing = pair_up(base, model, source=base, labels=SOURCE_LABELS)
+        self.findings += checks.check_changes(changes)
+        self.findings += checks.check_structure(pairing.differences, model)
+        for part in open_stops(base.listing.account, base.listing.leave_out):
+            self.findings.append(finding("source_part", part.describe(), error=False))
+        self.unchecked += left_out
+        return pairing.pairs + pairing.unpaired
 
 
 def _refuse_mistakes(model: Checkpoint, base: Checkpoint | None, asks_engine: bool) -> None:
     if base and base.quantized:
         if not model.quantized:
             raise Fp8ConvertError(
-                f"--source {base.name} is FP8, and {model.name} is not. Give the FP8 model first."
+                f"--source {base.name} is quantized, and {model.name} is not. Swap the two."
             )
         base.refuse_faults()
     method = model.unread_method and f"its quant_method is {model.unread_method}"

@@ -8,8 +8,9 @@ from functools import cache, cached_property
 
 from fp8convert.compare.configs import Change, Effect
 from fp8convert.errors import BrokenCheckpoint
-from fp8convert.storage.documents import MANIFEST, MAX_DOCUMENT_BYTES, Document, parse_document
+from fp8convert.storage.documents import MAX_DOCUMENT_BYTES, Document, parse_document
 from fp8convert.storage.listing import Listing
+from fp8convert.storage.migrations import read_manifest
 from fp8convert.storage.side_files import TOKENIZER, VOCABULARY, files_listed, is_weights
 
 _EMBEDDER_FILES = re.compile(r"(modules|.*/config|sentence_\w+_config|config_sentence_\w+)\.json")
@@ -55,7 +56,7 @@ class Folder:
     def written(self) -> frozenset[str]:
         """The files that its manifest lists."""
         with suppress(BrokenCheckpoint):
-            return files_listed(parse_document(self.read(MANIFEST), MANIFEST))
+            return files_listed(read_manifest(self.files))
         return frozenset()
 
 

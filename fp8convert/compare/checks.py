@@ -1,13 +1,11 @@
 """The checks of `verify`: what each finds, what that does at load time, and how to fix it."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from fp8convert.compare.anomalies import anomalies_in, scale_faults
 from fp8convert.compare.configs import Change, Effect
-from fp8convert.compare.pairs import Difference, Pair
-from fp8convert.compare.tallies import BAD_VALUES, Tally
+from fp8convert.compare.pairs import SOURCE_LABELS, Difference
 from fp8convert.engines.support import contradicted_skips, why_unmodelled
 from fp8convert.formats import FORMATS
 from fp8convert.formats.checkpoint import Checkpoint, is_of_activations
@@ -21,6 +19,7 @@ from fp8convert.quant.schemes import E4M3, TENSOR
 from fp8convert.storage.documents import CARD, INDEX, MANIFEST
 from fp8convert.storage.files import Files
 from fp8convert.storage.listing import SHARD, Listing, folder_faults
+from fp8convert.storage.migrations import read_manifest
 from fp8convert.storage.side_files import has_tokenizer, is_weights, unreadable
 
 _AGAIN = "Convert the bf16 model again."
@@ -67,12 +66,12 @@ _CHECKS = {
         "Copy the file from the source. If the change is intended, make it in the source too.",
     ),
     "source_part": (
-        "The FP8 model lacks it, and its conversion did not leave it out by name.",
+        "The quantized model lacks it, and its conversion did not leave it out by name.",
         "Convert the source again: `convert` says how to use it, or to leave it out.",
     ),
     "source_remark": ("It has no known effect on the outputs.", "Check that it is intended."),
     "config": (
-        "Engines fail, or misread the FP8 codes.",
+        "Engines fail, or misread the codes.",
         "Restore the quantization_config, or convert the bf16 model again.",
     ),
     "other_format": ("It is not known how engines read it.", "Load it once in your engine."),
@@ -146,17 +145,28 @@ class Finding:
     text: str
     effect: str  # at load time
     fix: str
+    claim: str = ""  # as in `Remark`
 
 
-def finding(check: str, text: str, tensor: str | None = None, *, error: bool = True) -> Finding:
+def finding(
+    check: str, text: str, tensor: str | None = None, *, error: bool = True, claim: str = ""
+) -> Finding:
     effect, fix = _CHECKS[check]
     severity = "error" if error else "warning"
-    return Finding(severity=severity, check=check, tensor=tensor, text=text, effect=effect, fix=fix)
+    return Finding(
+        severity=severity,
+        check=check,
+        tensor=tensor,
+        text=text,
+        effect=effect,
+        fix=fix,
+        claim=claim,
+    )
 
 
 def check_manifest(files: Files) -> Iterator[Finding]:
     """Report missing files. The index covers the shards, and the user may remove the card."""
-    listed = files.document(MANIFEST).get("files") if MANIFEST in files.sizes else None
+    listed = read_manifest(files).get("files")
     for name in map(str, listed if isinstance(listed, list) else ()):
         if name not in files.sizes and name not in (CARD, INDEX) and not SHARD.fullmatch(name):
             yield finding("side_files", f"{name} is missing, and the conversion wrote it.")
@@ -164,8 +174,8 @@ def check_manifest(files: Files) -> Iterator[Finding]:
 
 def check_side_files(listing: Listing) -> Iterator[Finding]:
     found = unreadable(listing.files, listing.side_files, listing.plain_index)
-    damaged = {one.name: one for one in (*found, *listing.placeholders)}
-    return (finding("bad_file", one.text, error=one.needed) for one in damaged.values())
+    damaged = {file.name: file for file in (*found, *listing.placeholders)}
+    return (finding("bad_file", file.text, error=file.needed) for file in damaged.values())
 
 
 def check_headers(model: Checkpoint, decoder: Decoder) -> Iterator[Finding]:
@@ -215,18 +225,22 @@ def check_names(model: Checkpoint) -> Iterator[Finding]:
 
 def _check_flat_scales(model: Checkpoint) -> Iterator[Finding]:
     """Report a scale grid stored with one dimension, which we can read and loaders cannot."""
-    allowed = not model.quant_config or FORMATS[model.quant_config.format].flat_scales
-    for name, scales in () if allowed else model.scales.items():
-        flat = len(scales.shape) < len(model.tensors[name].shape) == 2
-        if flat and model.schemes[name].block != TENSOR:
+    if not model.quant_config or FORMATS[model.quant_config.format].flat_scales:
+        return
+    for name, parameter in model.parameters.items():
+        scales, scheme = parameter.scales, parameter.scheme
+        flat = scales and len(scales.shape) < len(parameter.tensor.shape) == 2
+        if flat and scales and scheme and scheme.block != TENSOR:
             text = f"{scales.name} is {list(scales.shape)}, but must have two dimensions."
-            yield finding("scales", text, name)
+            yield finding("scales", text, name, claim="has flat scales")
 
 
 def _check_config(model: Checkpoint) -> Iterator[Finding]:
     config, quant = model.quantization or {}, model.quant_config
     method, fmt = config.get("quant_method"), str(config.get("fmt"))
-    other_element = re.search(r"e\dm\d", fmt) and E4M3.name not in fmt
+    elements = {s.element.name for s in model.all_schemes if not s.element.packed} or {E4M3.name}
+    named = re.search(r"e\dm\d", fmt)
+    other_element = named and named[0] not in elements
     yield from (finding("config", f"Its config has {text}.") for text in config_faults(model))
     if quant and config.get("quantization_status") == "frozen":  # early llm-compressor's
         text = "Its quantization_status is 'frozen', under which transformers ignores the scales."
@@ -246,38 +260,6 @@ def _check_config(model: Checkpoint) -> Iterator[Finding]:
         yield finding("config", f"Its config has {text}, which does not fit these weights.")
 
 
-def check_values(pairs: Sequence[Pair], tallies: Sequence[Tally]) -> Iterator[Finding]:
-    for pair, tally in zip(pairs, tallies, strict=True):
-        yield from findings_of(pair, tally)
-    for anomaly in (*anomalies_in(pairs, tallies, "b"), *scale_faults(pairs, tallies, "b")):
-        text = anomaly.text if anomaly.name else anomaly.text[0].upper() + anomaly.text[1:]
-        yield finding(anomaly.check, text, anomaly.name, error=anomaly.error)
-
-
-def findings_of(pair: Pair, tally: Tally) -> Iterator[Finding]:
-    name = pair.b.name
-    for fault, text in BAD_VALUES.items():
-        if fault in tally.firsts:
-            yield finding(fault, f"{name} {text} at {list(tally.position(fault, pair))}.", name)
-    if difference := _against_source(pair, tally):
-        yield finding("source", f"{name} {difference}.", name)
-
-
-def _against_source(pair: Pair, tally: Tally) -> str | None:
-    if not pair.a:
-        return None
-    # A kept tensor is equal or, if it went from fp32 to bf16, rounded.
-    kept = not pair.b.scales and pair.a.tensor.dtype == pair.b.tensor.dtype
-    if kept and tally.verdict != "bytes":
-        return f"was kept, but differs from the source's at {list(tally.position('bytes', pair))}"
-    if tally.beyond:
-        values = f"{tally.beyond:,} values, the first at {list(tally.position('beyond', pair))}"
-        return f"is further from the source than rounding allows in {values}"
-    if tally.verdict == "different":
-        return f"is {tally.relative_error:.0%} off the source: its scales are far too large"
-    return None
-
-
 def check_changes(changes: Iterable[Change]) -> Iterator[Finding]:
     """Turn changes from the source (side A) into findings."""
     checks = {
@@ -286,7 +268,7 @@ def check_changes(changes: Iterable[Change]) -> Iterator[Finding]:
         Effect.PART: "source_files",
     }
     for change in changes:
-        text = change.text("the source", "the FP8 model")
+        text = change.text(*SOURCE_LABELS)
         check = checks.get(change.effect, "source_config")
         yield finding(check, text, error=change.effect is not Effect.REMARK)
 
@@ -297,4 +279,6 @@ def check_structure(differences: Iterable[Difference], model: Checkpoint) -> Ite
         name, kind = difference.tensor or "", difference.kind
         if kind in ("only_in_a", "only_in_b", "shape"):
             restored = kind == "only_in_b" and model.rules.architecture.is_mtp(name)
-            yield finding("source", difference.text, name, error=not restored)
+            yield finding(
+                "source", difference.text, name, error=not restored, claim=difference.claim
+            )

@@ -63,11 +63,11 @@ class Change(NamedTuple):
 def differing(a: Document, b: Document) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
     """Yield each path at which the two differ, with both values. `true` differs from 1."""
     for key in sorted(a.keys() | b.keys()):
-        ours, theirs = a.get(key), b.get(key)
-        if isinstance(ours, dict) and isinstance(theirs, dict):
-            yield from (((key, *path), x, y) for path, x, y in differing(ours, theirs))
-        elif json.dumps(ours, sort_keys=True) != json.dumps(theirs, sort_keys=True):
-            yield (key,), ours, theirs
+        x, y = a.get(key), b.get(key)
+        if isinstance(x, dict) and isinstance(y, dict):
+            yield from (((key, *path), old, new) for path, old, new in differing(x, y))
+        elif json.dumps(x, sort_keys=True) != json.dumps(y, sort_keys=True):
+            yield (key,), x, y
 
 
 def change_of(effect: Effect, subject: str, a: Any, b: Any) -> Change:
@@ -89,25 +89,25 @@ def config_changes(a: Checkpoint, b: Checkpoint) -> list[Change]:
     """Return the changes between the two configs, the most serious first."""
     # A conversion sets these keys, and `verify` checks them there.
     skipped = a.rules.config.keys() | b.rules.config.keys() | {EXPERT_DTYPE, WEIGHTS_KEY}
-    ours, theirs = (
+    first, second = (
         {k: v for k, v in with_quantization(model.config, None).items() if k not in skipped}
         for model in (a, b)
     )
-    if repr(ours) == repr(theirs):
+    if repr(first) == repr(second):
         return []
     if not (has_mtp(a.listing) and has_mtp(b.listing)):  # a count of lost layers may be mended
-        ours, theirs = without_mtp(ours)[0], without_mtp(theirs)[0]
-    return sorted(changes_between(ours, theirs), key=lambda change: -change.effect)
+        first, second = without_mtp(first)[0], without_mtp(second)[0]
+    return sorted(changes_between(first, second), key=lambda change: -change.effect)
 
 
 def changes_between(a: Document, b: Document) -> Iterator[Change]:
-    ours, theirs = settings_of(a), settings_of(b)
+    first, second = settings_of(a), settings_of(b)
     if a.get("model_type") != b.get("model_type"):  # the other keys now mean something else
         yield change_of(Effect.SHAPE, "model_type", a.get("model_type"), b.get("model_type"))
         return
     layout = layout_of(a)
-    for path, x, y in differing(ours, theirs):
-        if effect := _effect_of(path, x, y, ours, layout["keys"] if layout else []):
+    for path, x, y in differing(first, second):
+        if effect := _effect_of(path, x, y, first, layout["keys"] if layout else []):
             yield change_of(effect, ".".join(path), x, y)
 
 
@@ -124,22 +124,32 @@ def _effect_of(
         return Effect.SETTING
     if key == "auto_map" and facts:  # loaders have the family's code themselves
         return Effect.REMARK
-    # Without RoPE, positions may count from the pad token. An id outside the vocabulary fails.
-    if key == "pad_token_id" and settings.keys() & {ROPE, *NESTED}:
-        size = settings.get("vocab_size")
-        usable = range(-size, size) if type(size) is int else range(-1, 1 << 40)
-        if all(one is None or (type(one) is int and one in usable) for one in (x, y)):
-            return Effect.REMARK
-    names_shape = _SHAPE_KEYS.fullmatch(path[-1]) and not _NOT_SHAPE_KEYS.fullmatch(path[-1])
-    own = not facts or key in keys_of_family(facts) or key in facts.get("aliases", ())
+    if key == "pad_token_id" and _is_harmless_pad(x, settings) and _is_harmless_pad(y, settings):
+        return Effect.REMARK
+    return _effect_by_name(key, path[-1], facts, shape_keys, is_missing=None in (x, y))
+
+
+def _is_harmless_pad(token: Any, settings: Document) -> bool:
+    """Without RoPE, positions may count from the pad token. An id outside the vocabulary fails."""
+    size = settings.get("vocab_size")
+    usable = range(-size, size) if type(size) is int else range(-1, 1 << 40)
+    has_rope = not settings.keys().isdisjoint({ROPE, *NESTED})
+    return has_rope and (token is None or (type(token) is int and token in usable))
+
+
+def _effect_by_name(
+    key: str, innermost: str, facts: Document, shape_keys: list[str], is_missing: bool
+) -> Effect:
+    names_shape = _SHAPE_KEYS.fullmatch(innermost) and not _NOT_SHAPE_KEYS.fullmatch(innermost)
+    of_family = not facts or key in keys_of_family(facts) or key in facts.get("aliases", ())
     if key in ("model_type", "architectures", "id2label") or (
-        own and (key in shape_keys or key in facts.get("inner", ()) or names_shape)
+        of_family and (key in shape_keys or key in facts.get("inner", ()) or names_shape)
     ):
         # A key that one side lacks may follow from others in a way that is not known here.
-        unknown = None in (x, y) and key not in facts.get("defaults", ())
+        unknown = is_missing and key not in facts.get("defaults", ())
         return Effect.SETTING if unknown else Effect.SHAPE
     foreign = key in ("dtype", "torch_dtype", *BOILERPLATE) or key in _keys_of_any_family()
-    return Effect.SETTING if own or foreign or _LIKE_A_SETTING.search(key) else Effect.REMARK
+    return Effect.SETTING if of_family or foreign or _LIKE_A_SETTING.search(key) else Effect.REMARK
 
 
 @cache

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fp8convert.compare.checks import Finding, finding
 from fp8convert.engines.engines import ENGINES, Engine
 from fp8convert.engines.load import Answer
 from fp8convert.engines.rulings import failing, mend, misreaders, recorded_engine
-from fp8convert.engines.support import Cause, EngineSupport, EngineVerdict
+from fp8convert.engines.support import Cause, EngineSupport, EngineVerdict, untested_verdicts
 from fp8convert.formats.checkpoint import is_of_activations
 from fp8convert.model.rules import Rules
 from fp8convert.storage.listing import Listing
@@ -36,14 +36,14 @@ def check_engines(
     list_causes = {Cause.SKIP_LIST, Cause.MATCHING} if named else {Cause.SKIP_LIST}
     yield from _check_skip_list(support, engines, list_causes)
     for name in support.unlisted_towers():  # some engines never quantize a tower, or rename entries
-        text = f"The skip list does not name {name}, which is not FP8."
+        text = f"The skip list does not name {name}, which is not quantized."
         yield finding("skip_list", text, name, error=source.has_own_config)
     made_for = named or recorded_engine(source)
     failed = failing(support, made_for)
     for engine in dict.fromkeys([*failed, *([] if named else misreaders(support))]):
         obstacle = next(iter(support.obstacles(engine)), None)
         if not (obstacle and obstacle.cause in list_causes):  # those are reported above
-            text = _fault(support, engine, is_its_own=engine is made_for and not named)
+            text = _fault(support, engine, is_target=engine is made_for and not named)
             yield finding("engine", text, obstacle and obstacle.tensor, error=engine in failed)
     if named and not failed and (loads := support.loads(named)).verdict != "yes":
         check = "untested" if loads.verdict == "untested" else "engine"
@@ -53,9 +53,9 @@ def check_engines(
         yield from _check_split(support, named, tp)
 
 
-def _fault(support: EngineSupport, engine: Engine, is_its_own: bool) -> str:
+def _fault(support: EngineSupport, engine: Engine, is_target: bool) -> str:
     loads, version = support.loads(engine), support.runs(engine).version
-    subject = f"It was converted for {engine.name}, which" if is_its_own else engine.name
+    subject = f"It was converted for {engine.name}, which" if is_target else engine.name
     does = "misreads it" if loads.silent else "does not load it"
     if loads.verdict == "untested":
         does = "may misread it"
@@ -112,7 +112,7 @@ def check_load(engine: str, answer: Answer, rules: Rules) -> tuple[LoadResult, l
     return LoadResult(
         engine=engine,
         version=answer.version,
-        ok=all(one.severity != "error" for one in found),
+        ok=all(problem.severity != "error" for problem in found),
         missing=tuple(answer.missing),
         unexpected=tuple(unexpected),
         misshapen=tuple(answer.misshapen),
@@ -121,28 +121,18 @@ def check_load(engine: str, answer: Answer, rules: Rules) -> tuple[LoadResult, l
 
 
 def after_checks(
-    support: EngineVerdict, findings: Sequence[Finding], load: LoadResult | None
-) -> EngineVerdict:
-    """Revise an engine's verdict. A successful load proves nothing: values may still be wrong."""
-    if load and not load.ok and support.engine == load.engine:
-        reason = "its own loader did not take this checkpoint"
-        return EngineVerdict(
-            engine=load.engine,
-            loads=False,
-            reason=reason,
-            tensor_parallel=(),
-            blocked={},
-            verdict="no",
-            evidence="ran",
-            version=load.version,
-        )
-    errors = {one.check for one in findings if one.severity == "error"}
-    if support.verdict in ("no", "untested") or errors <= _ENGINE_SPECIFIC:
-        return support
-    return EngineVerdict(
-        engine=support.engine,
-        loads=False,
-        reason="no run had a checkpoint with these errors",
-        tensor_parallel=support.tensor_parallel,
-        blocked=support.blocked,
-    )
+    verdicts: Sequence[EngineVerdict], findings: Sequence[Finding], load: LoadResult | None
+) -> Iterator[EngineVerdict]:
+    """Revise the engines' verdicts. A load that succeeds proves nothing: values may be wrong."""
+    broken = any(f.severity == "error" and f.check not in _ENGINE_SPECIFIC for f in findings)
+    for known in verdicts:
+        if load and not load.ok and known.engine == load.engine:
+            reason = "its own loader did not take this checkpoint"
+            (refused,) = untested_verdicts(ENGINES[load.engine], reason)
+            yield replace(refused, verdict="no", evidence="ran", version=load.version)
+        elif broken and known.verdict not in ("no", "untested"):
+            reason = "no run had a checkpoint with these errors"
+            (untested,) = untested_verdicts(ENGINES[known.engine], reason)
+            yield replace(untested, tensor_parallel=known.tensor_parallel, blocked=known.blocked)
+        else:
+            yield known

@@ -9,14 +9,19 @@ from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint, is_of_activatio
 from fp8convert.model.names import INPUT_EMBEDDING, OLD_BUFFER
 from fp8convert.model.patterns import Patterns, check_patterns
 from fp8convert.model.settings import TIED, decoder_of
-from fp8convert.model.weights import Weight
-from fp8convert.quant.dtypes import Dtype
+from fp8convert.model.weights import Parameter, Weight
+from fp8convert.quant.dtypes import WEIGHT_DTYPES, Dtype
 from fp8convert.quant.schemes import ELEMENTS
 from fp8convert.storage.matrix import Matrix
 from fp8convert.storage.tensors import DTYPE_BITS, Tensor
 
-SAMPLED_WEIGHTS = 1 << 22  # the most that a sample reads from one tensor
+SOURCE_LABELS = "the source", "the quantized model"
+_SAMPLED_WEIGHTS = 1 << 22  # the most that a sample reads from one tensor
 _WHOLE_BLOCKS = 768  # rows, a multiple of every usual block's
+
+# A plain matrix stays the checkpoint's own `Parameter` until it is read: a `Weight` for each of a
+# model's experts would take as much memory as the checkpoint itself.
+Stored = Parameter | Weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,61 +32,70 @@ class Difference:
     # unreadable. For the quantization_config: config, layout or skip_list. For the model's config:
     # architecture or setting. Otherwise side_file, recipe, source or unloadable.
     kind: str
-    tensor: str | None
+    tensor: str | None = None
     text: str
+    claim: str = ""  # as in `Remark`
 
 
 class Pair(NamedTuple):
-    a: Weight | None  # None if `b` is only to be scanned
-    b: Weight
+    name: str
+    a: Stored | None  # None if `b` is only to be scanned
+    b: Stored
     rows: range | None = None  # the part to read, if not all; for a flat tensor, a range of items
 
     @property
-    def weights(self) -> tuple[Weight, ...]:
-        return (self.a, self.b) if self.a else (self.b,)
+    def shape(self) -> tuple[int, int]:
+        """The rows and columns that strips are cut from. A flat tensor counts as one column."""
+        values = weight_of(self.b).values
+        return (values.cols, 1) if is_flat(self.b) else values.shape
 
     @property
-    def length(self) -> int:
-        """The number of rows, or of items in a flat tensor."""
-        return self.b.values.cols if is_flat(self.b) else self.b.values.rows
+    def size(self) -> int:
+        """The bytes of B's values that are read."""
+        size = self.b.values.size if isinstance(self.b, Weight) else self.b.tensor.size
+        return size if self.rows is None else len(self.rows) * size // self.shape[0]
+
+    def band(self, seed: int) -> "Pair":
+        """Cut a large pair down to a random band of its rows."""
+        rows, cols = self.shape
+        height = max(_SAMPLED_WEIGHTS // max(cols, 1) // _WHOLE_BLOCKS, 1) * _WHOLE_BLOCKS
+        if height >= rows:
+            return self
+        start = random.Random(f"{seed} {self.name}").randrange(0, rows, height)
+        return self._replace(rows=range(start, min(start + height, rows)))
 
 
-def weights_of(
-    model: Checkpoint, other: Checkpoint | None = None, split: bool | None = None
-) -> dict[str, Weight]:
-    """Return the readable tensors. 2-D ones and FP8 or split stacks are matrices; others flat."""
-    weights = dict[str, Weight]()
-    split = model.can_split_experts() if split is None else split
-    for name, tensor in model.tensors.items():
-        if name in model.faults:
-            continue
-        theirs = other.tensors.get(name, tensor) if other else tensor
-        theirs = theirs if theirs.shape[:-2] == tensor.shape[:-2] else tensor
-        stacked = len(tensor.shape) > 2 and (
-            tensor.dtype in ELEMENTS or theirs.dtype in ELEMENTS or _splits(model, tensor)
-        )
-        if stacked or (len(tensor.shape) == 2 and DTYPE_BITS[tensor.dtype] != 6):
-            scheme = other.schemes.get(name) if other and theirs.shape == tensor.shape else None
-            slabs = scheme.slabs if scheme else 1
-            weights.update((w.name, w) for w in model.parameter(tensor).weights(split, slabs))
-        else:
-            weights[name] = Weight(name, tensor, Matrix.flat(tensor))
-    return weights
+@dataclass(frozen=True)
+class Pairing:
+    """Two checkpoints side by side. If one is the other's source, that one is A."""
+
+    a: Checkpoint
+    b: Checkpoint
+    from_source: bool
+    pairs: list[Pair]  # that --only selects, in the file order of A
+    differences: list[Difference]  # likewise
+    all_pairs: list[Pair]
+    unpaired: list[Pair]  # B's other weights, each alone
 
 
-def _splits(model: Checkpoint, tensor: Tensor) -> bool:
-    experts = model.rules.experts
-    return bool(experts and experts.write != "keep" and tensor.name in model.fused)
+def weight_of(stored: Stored) -> Weight:
+    return stored if isinstance(stored, Weight) else stored.matrix()
 
 
-def is_flat(weight: Weight) -> bool:
-    return weight.name == weight.tensor.name and len(weight.tensor.shape) != 2
+def is_flat(stored: Stored) -> bool:
+    """Return whether it is a whole tensor that is no matrix, and so is read as one row."""
+    tensor = stored.tensor
+    return len(tensor.shape) != 2 and isinstance(stored, Weight) and stored.name == tensor.name
 
 
-def shape_of(weight: Weight) -> tuple[int, ...]:
-    if weight.tensor.shape == (1,) and KV_TENSOR.search(weight.name):
-        return ()  # formats differ in that, and loaders take either
-    return weight.tensor.shape if is_flat(weight) else weight.values.shape
+def kernel_dtype(stored: Stored) -> Dtype | None:
+    """Return the dtype in which kernels get the values, or None for integers and the like."""
+    return Dtype.F32 if stored.scheme else WEIGHT_DTYPES.get(stored.tensor.dtype)
+
+
+def each_alone(model: Checkpoint) -> list[Pair]:
+    weights = _weights_of(model, model, model.can_split_experts())
+    return [Pair(name, None, stored) for name, stored in weights.items()]
 
 
 def pair_up(
@@ -90,106 +104,168 @@ def pair_up(
     only: Sequence[str] = (),
     source: Checkpoint | None = None,
     labels: tuple[str, str] = ("A", "B"),
-) -> tuple[list[Pair], list[Difference]]:
-    """Return the pairs, in the file order of `a`, and the structural differences.
-
-    If one side is the other's `source`, differences in quantization are not reported.
-    """
+) -> Pairing:
+    """If one side is the other's `source`, differences in quantization are not reported."""
     split = all(model.can_split_experts() for model in (a, b) if model is not source)
-    ours, theirs = weights_of(a, b, split), weights_of(b, a, split)
+    in_a, in_b = _weights_of(a, b, split), _weights_of(b, a, split)
+    if decoder_of(a.config)[1].get(TIED):
+        _add_tied_head(in_a, in_b)
+    first, second, firsts, seconds = (b, a, in_b, in_a) if source is b else (a, b, in_a, in_b)
+    if source and was_rounded(second):
+        firsts |= {name: _rounded(stored, seconds.get(name)) for name, stored in firsts.items()}
+    skipped = uncompared_scales(first, second) if source else set()
+
     found = [
-        Difference(kind="unreadable", tensor=name, text=f"In {side}, {text}")
-        for side, model in zip(labels, (a, b), strict=True)
+        Difference(kind="unreadable", tensor=name, text=f"In {label}, {text}")
+        for label, model in zip(labels, (a, b), strict=True)
         for name, text in model.faults.items()
     ]
-    if only:
-        unreadable = [one.tensor for one in found if one.tensor is not None]
-        names = _selected(only, [*ours.values(), *theirs.values()], unreadable)
-        ours, theirs = ({n: w for n, w in side.items() if n in names} for side in (ours, theirs))
-        found = [one for one in found if one.tensor in names]
-
-    _add_tied_head(ours, theirs, a)
-    peers, reported = source is None, {one.tensor for one in found}
-    if source:
-        skipped = uncompared_scales(source, b if source is a else a)
-        ours, theirs = ({n: w for n, w in s.items() if n not in skipped} for s in (ours, theirs))
-    for side, label, mine, others in ("a", labels[0], ours, theirs), ("b", labels[1], theirs, ours):
-        for name, weight in mine.items():
-            known = name in others or name in reported or weight.tensor.name in reported
-            if not known and (peers or not OLD_BUFFER.search(name)):
-                text = f"{name} is only in {label}."
-                found.append(Difference(kind=f"only_in_{side}", tensor=name, text=text))
+    excused = skipped | a.faults.keys() | b.faults.keys()
+    found += _only_in("only_in_a", labels[0], in_a, in_b, excused, peers=not source)
+    found += _only_in("only_in_b", labels[1], in_b, in_a, excused, peers=not source)
     pairs = []
-    for name, weight in ours.items():
-        if other := theirs.get(name):
-            found += _differences(weight, other, peers, labels)
-            if shape_of(weight) == shape_of(other):
-                pairs.append(Pair(weight, other))
-    return pairs, found
+    for name, stored in firsts.items():
+        if name in seconds and name not in skipped:
+            differences = _differences(name, in_a[name], in_b[name], labels, peers=not source)
+            found += differences
+            if not (differences and differences[0].kind == "shape"):
+                pairs.append(Pair(name, stored, seconds[name]))
+    paired = {pair.name for pair in pairs}
+    unpaired = [Pair(name, None, stored) for name, stored in seconds.items() if name not in paired]
+    if not only:
+        return Pairing(first, second, bool(source), pairs, found, pairs, unpaired)
+    names = _selected(only, in_a, in_b, [*a.faults, *b.faults])
+    chosen = [pair for pair in pairs if pair.name in names]
+    found = [difference for difference in found if difference.tensor in names]
+    return Pairing(first, second, bool(source), chosen, found, pairs, unpaired)
+
+
+def _weights_of(model: Checkpoint, other: Checkpoint, split: bool) -> dict[str, Stored]:
+    """Return the readable tensors, cut into the matrices that the other side has too."""
+    weights, faults = dict[str, Stored](), model.faults
+    slabs = {name: scheme.slabs for name, scheme in other.schemes.items() if scheme.slabs > 1}
+    for name, parameter in model.parameters.items():
+        tensor, scheme = parameter.tensor, parameter.scheme
+        if name in faults:
+            continue
+        if len(tensor.shape) == 2 and DTYPE_BITS[tensor.dtype] != 6:
+            count = (
+                slabs[name] if name in slabs and other.tensors[name].shape == tensor.shape else 1
+            )
+            if count > 1 or (scheme and scheme.slabs > 1):
+                weights.update((slab.name, slab) for slab in parameter.weights(slabs=count))
+            else:
+                weights[name] = parameter
+        elif len(tensor.shape) > 2 and _is_stack(tensor, model, other):
+            weights.update((weight.name, weight) for weight in parameter.weights(split))
+        else:
+            weights[name] = Weight(name, tensor, Matrix.flat(tensor))
+    return weights
+
+
+def _is_stack(tensor: Tensor, model: Checkpoint, other: Checkpoint) -> bool:
+    """Return whether it holds matrices that either side quantizes, or that `convert` splits."""
+    theirs, experts = other.tensors.get(tensor.name, tensor), model.rules.experts
+    return (
+        tensor.dtype in ELEMENTS
+        or (theirs.dtype in ELEMENTS and theirs.shape[:-2] == tensor.shape[:-2])
+        or bool(experts and experts.write != "keep" and tensor.name in model.fused)
+    )
+
+
+def _add_tied_head(in_a: dict[str, Stored], in_b: dict[str, Stored]) -> None:
+    """Compare a tied head that only one side saved with the embedding, as loaders would use it."""
+    for name in [name for name in in_a.keys() ^ in_b.keys() if name.endswith("lm_head.weight")]:
+        has, lacks = (in_a, in_b) if name in in_a else (in_b, in_a)
+        embeddings = (lacks[key] for key in lacks if INPUT_EMBEDDING.search(key))
+        if embedding := next((e for e in embeddings if _shape(e) == _shape(has[name])), None):
+            lacks[name] = embedding
+        else:
+            del has[name]
+
+
+def was_rounded(converted: Checkpoint) -> bool:
+    return bool((converted.listing.recorded or {}).get("round_to_bf16"))
+
+
+def _rounded(stored: Stored, converted: Stored | None) -> Stored:
+    """Label fp32 values as bf16, so that `in_dtype` rounds them as `--round-to-bf16` did."""
+    if stored.tensor.dtype != "F32" or not converted or converted.tensor.dtype == "F32":
+        return stored  # a router's bias stays in fp32
+    return weight_of(stored)._replace(tensor=stored.tensor._replace(dtype="BF16"))
 
 
 def uncompared_scales(source: Checkpoint, converted: Checkpoint) -> set[str]:
     """Return the static scales that a conversion may drop or add. It carries over a KV cache's."""
     replaced = not source.quantized or "kv_cache" in (converted.listing.recorded or {})
-    static = filter(is_of_activations, (*source.tensors, *converted.tensors))
+    static = filter(is_of_activations, source.tensors | converted.tensors)
     return {name for name in static if replaced or not KV_TENSOR.search(name)}
 
 
-def _selected(only: Sequence[str], weights: Sequence[Weight], unreadable: list[str]) -> set[str]:
-    """Return the names that --only selects. An expert also matches by its fused tensor's name."""
-    names = {name for weight in weights for name in (weight.name, weight.tensor.name)}
-    check_patterns("--only", only, [*names, *unreadable], "tensor")
-    chosen = Patterns(only)
-    picked = {w.name for w in weights if chosen(w.name) or chosen(w.tensor.name)}
-    return picked | set(filter(chosen, unreadable))
+def _only_in(
+    kind: str,
+    label: str,
+    weights: dict[str, Stored],
+    others: dict[str, Stored],
+    excused: set[str],
+    peers: bool,
+) -> Iterator[Difference]:
+    for name, stored in weights.items():
+        if name in others or name in excused or stored.tensor.name in excused:
+            continue
+        if peers or not OLD_BUFFER.search(name):
+            yield difference_in(name, kind, f"only in {label}")
 
 
-def _add_tied_head(ours: dict[str, Weight], theirs: dict[str, Weight], model: Checkpoint) -> None:
-    """Compare a tied head that only one side saved with the embedding, as loaders would use it."""
-    for name in [name for name in ours.keys() ^ theirs.keys() if name.endswith("lm_head.weight")]:
-        has, lacks = (ours, theirs) if name in ours else (theirs, ours)
-        embeddings = (w for w in lacks.values() if INPUT_EMBEDDING.search(w.name))
-        embedding = next((w for w in embeddings if w.values.shape == has[name].values.shape), None)
-        if decoder_of(model.config)[1].get(TIED):
-            if embedding:
-                lacks[name] = embedding._replace(name=name)
-            else:  # --only left it out
-                del has[name]
+def difference_in(name: str, kind: str, claim: str) -> Difference:
+    return Difference(kind=kind, tensor=name, text=f"{name} is {claim}.", claim=claim)
 
 
 def _differences(
-    a: Weight, b: Weight, peers: bool, labels: tuple[str, str]
-) -> Iterator[Difference]:
+    name: str, a: Stored, b: Stored, labels: tuple[str, str], peers: bool
+) -> list[Difference]:
     """Compare shapes and dtypes. `peers` is False if one checkpoint is the other's source."""
-    facts: list[tuple[str, object, object]] = [("shape", list(shape_of(a)), list(shape_of(b)))]
-    if peers or not (a.scheme or b.scheme):
-        ours, theirs = (
-            w.tensor.dtype + (f" with {w.scheme.scale_dtype} scales" if w.scheme else "")
-            for w in (a, b)
-        )
-        facts.append(("dtype" if bool(a.scheme) == bool(b.scheme) else "quantized", ours, theirs))
-    for kind, x, y in facts:
-        if x != y:
-            text = f"{a.name} is {x} in {labels[0]}, and {y} in {labels[1]}."
-            yield Difference(kind=kind, tensor=a.name, text=text)
+    facts: list[tuple[str, object, object]] = []
+    if _shape(a) != _shape(b):
+        facts.append(("shape", list(_shape(a)), list(_shape(b))))
+    if (peers or not (a.scheme or b.scheme)) and _storage(a) != _storage(b):
+        kind = "dtype" if bool(a.scheme) == bool(b.scheme) else "quantized"
+        facts.append((kind, _storage(a), _storage(b)))
+    return [
+        difference_in(name, kind, f"{x} in {labels[0]}, and {y} in {labels[1]}")
+        for kind, x, y in facts
+    ]
 
 
-def sampled(pairs: Sequence[Pair], count: int, seed: int, whole: bool = False) -> list[Pair]:
-    """Pick `count` pairs. Unless `whole` is set, cut each large one to a band of rows."""
-    generator = random.Random(seed)
-    by_name = sorted(range(len(pairs)), key=lambda index: pairs[index].b.name)
-    picked = []
-    for index in sorted(generator.sample(by_name, min(count, len(pairs)))):
-        pair = pairs[index]
-        rows, cols = pair.length, 1 if is_flat(pair.b) else pair.b.values.cols
-        band = max(SAMPLED_WEIGHTS // max(cols, 1) // _WHOLE_BLOCKS, 1) * _WHOLE_BLOCKS
-        if band < rows and not whole:
-            start = random.Random(f"{seed} {pair.b.name}").randrange(0, rows, band)
-            pair = pair._replace(rows=range(start, min(start + band, rows)))
-        picked.append(pair)
-    return picked
+def _shape(stored: Stored) -> tuple[int, ...]:
+    if isinstance(stored, Weight) and not is_flat(stored):
+        return stored.values.shape
+    name, shape = stored.tensor.name, stored.tensor.shape
+    return () if shape == (1,) and KV_TENSOR.search(name) else shape  # loaders take either
 
 
-def kernel_dtype(weight: Weight) -> Dtype | None:
-    """Return the dtype in which kernels get the values, or None for integers and the like."""
-    return Dtype.F32 if weight.scheme else weight.dtype
+def _storage(stored: Stored) -> str:
+    dtype, scheme = stored.tensor.dtype, stored.scheme
+    return f"{dtype} with {scheme.scale_dtype} scales" if scheme else dtype
+
+
+def _selected(
+    only: Sequence[str], in_a: dict[str, Stored], in_b: dict[str, Stored], unreadable: list[str]
+) -> set[str]:
+    """Return the names that --only selects. An expert also matches by its fused tensor's name."""
+    fused = [
+        (name, stored.tensor.name)
+        for name, stored in (*in_a.items(), *in_b.items())
+        if len(stored.tensor.shape) > 2 or name.endswith("]")
+    ]
+    names = [*(in_a | in_b), *unreadable, *{whole for _, whole in fused}]
+    check_patterns("--only", only, names, "tensor")
+    picked = set(filter(Patterns(only), names))
+    return picked | {name for name, whole in fused if whole in picked}
+
+
+def sampled(pairs: Sequence[Pair], count: int, seed: int) -> list[Pair]:
+    """Pick `count` pairs by their names, whatever the order of the files, and keep their order."""
+    by_name = sorted(range(len(pairs)), key=lambda index: pairs[index].name)
+    picked = random.Random(seed).sample(by_name, min(count, len(pairs)))
+    return [pairs[index] for index in sorted(picked)]

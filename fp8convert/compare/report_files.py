@@ -33,7 +33,7 @@ def check_writable(
 ) -> None:
     """Fail now, not after hours of work, if a report cannot or must not be written."""
     asked, taken = _asked(reports), dict[object, str]()
-    paths = (expand(one) for one in inputs if isinstance(one, str | os.PathLike) and one)
+    paths = (expand(place) for place in inputs if isinstance(place, str | os.PathLike) and place)
     local = list(filter(os.path.exists, paths))
     for kind, path in asked:
         with explained(f"write {path}"):
@@ -105,28 +105,28 @@ def _harm(kind: str, path: Path, inputs: Sequence[Path], is_earlier: IsEarlier) 
     if not real.is_file():
         if real.exists() or (real.suffix.lower() in _NEVER_LOADED and real.name != CARD):
             return None
-        holders = (one for one in inputs if real.parent == one.resolve())
-        return next((f"would become a file of the input {one}" for one in holders), None)
+        holders = (place for place in inputs if real.parent == place.resolve())
+        return next((f"would become a file of the input {place}" for place in holders), None)
     if is_earlier(kind, real):
         return None
-    for one in inputs:
-        if _inode(real) in map(_inode, _files_of(one)):
-            return f"belongs to the input {one}, which is never written to"
+    for place in inputs:
+        if _inode(real) in map(_inode, _files_of(place)):
+            return f"belongs to the input {place}, which is never written to"
     if not (head := _head(real)):
         return None
     if kind not in _STARTS:
         return "exists and has contents that the new file would lack, so it is not replaced"
     if kind != "markdown":
         return f"exists and is not an earlier {kind} report, so it is not replaced"
-    if b"\0" in head or not all(one.suffix.lower() in _PROSE for one in (path, real)):
+    if b"\0" in head or not all(file.suffix.lower() in _PROSE for file in (path, real)):
         return "exists and is not a Markdown or text file, so nothing is added to it"
     return None
 
 
-def _files_of(one: Path) -> Iterable[Path]:
-    if not one.is_dir() and one.suffix != ".safetensors":
-        return [one]
-    files = LocalFiles(one)
+def _files_of(place: Path) -> Iterable[Path]:
+    if not place.is_dir() and place.suffix != ".safetensors":
+        return [place]
+    files = LocalFiles(place)
     return filter(Path.exists, (Path(files.label(name)) for name in files.sizes))
 
 

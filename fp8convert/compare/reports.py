@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import groupby, islice
 from operator import attrgetter
-from typing import NamedTuple, cast
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from fp8convert import pages
@@ -92,23 +92,28 @@ class Outline:
         self._result = result
         self._verdicts = Counter(map(attrgetter("verdict"), result.tensors))
         self._unequal = self._verdicts.total() - self._verdicts["bytes"]
-        self.structure = folded(result.structure)
-        self._retyped = sum(len(f.members) for f in self.structure if _first(f).kind == "dtype")
-        self.lead, self.summary = Fold(result.summary, ()), ""
+        self.structure = list(folded(result.structure, attrgetter("kind")))
+        self._retyped = sum(found.kind == "dtype" for found in result.structure)
+        self.lead, self.summary = Fold[Difference](result.summary), ""
         if cause := not result.ok and result.tensors_compared and self._cause():
             self.lead = cause
             self.structure = [fold for fold in self.structure if fold is not cause]
             self.summary = "" if result.summary in _NO_NEWS else result.summary
         said = {fold.text for fold in (self.lead, *self.structure)}
-        self.explanations = [one for one in result.explanations if one.text not in said]
+        self.explanations = [found for found in result.explanations if found.text not in said]
 
     @property
     def counts(self) -> str:
         """Count the verdicts, as in `200 with the same bytes, 10 close`."""
-        found = (f"{n:,} {words}" for one, words in _WORDS.items() if (n := self._verdicts[one]))
-        return ", ".join(found) or "none"
+        counts = {words: self._verdicts[verdict] for verdict, words in _WORDS.items()}
+        if len(self._result.explanations) == 1:  # one side is the other's source
+            exact = (tensor for tensor in self._result.tensors if tensor.verdict == "bytes")
+            made = sum(tensor.codes_differing is not None for tensor in exact)
+            counts = {"match the recipe": made} | counts
+            counts[_WORDS["bytes"]] -= made
+        return ", ".join(f"{count:,} {words}" for words, count in counts.items() if count) or "none"
 
-    def _cause(self) -> Fold:
+    def _cause(self) -> Fold[Difference]:
         """Return the worst thing that fails."""
         result = self._result
 
@@ -117,17 +122,17 @@ class Outline:
                 return len(LEVELS)
             return 0 if result.level == "structure" else LEVELS.index(verdict_of(item))
 
-        failing = (fold for fold in self.structure if result.fails(_first(fold)))
-        worst = max(failing, key=lambda fold: rank(_first(fold)), default=None)
+        failing = (fold for fold in self.structure if result.fails(fold.members[0]))
+        worst = max(failing, key=lambda fold: rank(fold.members[0]), default=None)
         # Equal tensors come last, and only --max-error can fail one: against its source.
         suspects = self._unequal if result.max_error is None else None
         tensor = next(filter(result.fails, islice(result.tensors, suspects)), None)
-        if worst and not (tensor and rank(tensor) > rank(_first(worst))):
+        if worst and not (tensor and rank(tensor) > rank(worst.members[0])):
             return worst
         if tensor:
-            return Fold(self._fault_of(tensor), ())
+            return Fold(self._fault_of(tensor))
         causes = strict_causes(len(result.warnings), result.unchecked)
-        return Fold(f"Only --strict fails it, for {causes}.", ())
+        return Fold(f"Only --strict fails it, for {causes}.")
 
     def _fault_of(self, tensor: TensorDiff) -> str:
         error, limit = tensor.relative_error, self._result.max_error
@@ -135,14 +140,13 @@ class Outline:
             return f"{tensor.name} is not finite."
         if limit is not None and error > limit:
             return f"{tensor.name} differs by {percent(error)}."
-        one, many = _FAULTS[tensor.verdict]
-        size = f" Its relative error is {percent(error)}." * bool(error)
+        singular, plural = _FAULTS[tensor.verdict]
         if (count := self._verdicts[tensor.verdict]) == 1:
-            return f"{tensor.name} {one}.{size}"
-        which = (
-            f"The worst is {tensor.name}, by {percent(error)}" if error else f"One is {tensor.name}"
-        )
-        return f"{count:,} tensors {many}. {which}."
+            size = f" Its relative error is {percent(error)}." if error else ""
+            return f"{tensor.name} {singular}.{size}"
+        if error:
+            return f"{count:,} tensors {plural}. The worst is {tensor.name}, by {percent(error)}."
+        return f"{count:,} tensors {plural}. One is {tensor.name}."
 
     def rows(self, most: int, equal: bool = False) -> tuple[list[Row], int]:
         """Return the worst tensors' rows, and the number of tensors that those leave out.
@@ -166,13 +170,11 @@ class Outline:
         return rows[:most], left - sum(1 + row.more for row in rows[:most])
 
 
-def _first(fold: Fold) -> Difference:
-    return cast(Difference, fold.members[0])
-
-
-def _sections(result: DiffResult, outline: Outline, most: int) -> list[tuple[str, list[Fold]]]:
+def _sections(
+    result: DiffResult, outline: Outline, most: int
+) -> list[tuple[str, list[Fold[Difference]]]]:
     """Return the title and the first lines of each list that is not empty."""
-    others = [Fold(text, ()) for text in caveats(result)]
+    others = [Fold[Difference](text) for text in caveats(result)]
     lists = ("Structure", outline.structure), ("Warnings and not checked", others)
     return [(title + _shown(len(lines), most), lines[:most]) for title, lines in lists if lines]
 
@@ -185,8 +187,8 @@ def render_junit(result: DiffResult) -> str:
     """Render a test case for each tensor, each structural difference, and the overall result."""
     summary = " ".join([result.summary, *(explanation.text for explanation in result.explanations)])
     cases = [("diff", f"level {result.level}", not result.ok, summary)]
-    for one in result.structure:
-        cases.append(("structure", one.tensor or one.kind, result.fails(one), one.text))
+    for found in result.structure:
+        cases.append(("structure", found.tensor or found.kind, result.fails(found), found.text))
     cases += [("caveats", text, result.strict, text) for text in caveats(result)]
     for tensor in result.tensors:
         row = zip(COLUMNS, cells(tensor), strict=True)
@@ -232,7 +234,8 @@ def render_html(result: DiffResult) -> str:
         parts.append("<h2>Tensors, the worst first</h2>")
         body = ((row.name + row.others, pages.cells(row.figures)) for row in rows)
         parts.append(pages.table("rows", COLUMNS, body))
-        parts += [f"<p>{_left_out(left)}</p>"] * bool(left)
+        if left:
+            parts.append(f"<p>{_left_out(left)}</p>")
     return pages.page("fp8convert diff", _STYLE, parts)
 
 
@@ -240,11 +243,11 @@ def _left_out(count: int) -> str:
     return f"And {count:,} more; --json lists them all."
 
 
-def _members(fold: Fold) -> str:
+def _members(fold: Fold[Difference]) -> str:
     """List the tensors behind a folded line, closed until the reader asks."""
     if (count := len(fold.members)) < 2:
         return ""
-    names = "\n".join(pages.text(one.tensor or "") for one in fold.members[:_HTML_ROWS])
+    names = "\n".join(pages.text(found.tensor or "") for found in fold.members[:_HTML_ROWS])
     title = f"Their names{_shown(count, _HTML_ROWS)}"
     return f"<details><summary>{title}</summary><pre>{names}</pre></details>"
 
@@ -262,7 +265,7 @@ def _heat_map(tensors: Iterable[TensorDiff]) -> str:
         worst[module_of(template_of(tensor.name))].setdefault(layer_of(tensor.name), tensor)
     modules = sorted(list(worst)[:_MOST_MODULES])
     seen = {layer for module in modules for layer in worst[module]}
-    layers = [*sorted(layer for layer in seen if layer is not None), *[None] * (None in seen)]
+    layers = sorted(seen, key=lambda layer: (layer is None, layer))
     rows = ((m, "".join(_cell(worst[m].get(layer)) for layer in layers)) for m in modules)
     return pages.table("map", ["layer", *("-" if n is None else str(n) for n in layers)], rows)
 
@@ -298,7 +301,8 @@ def render_markdown(result: DiffResult) -> str:
         rows = [COLUMNS, ["---"] * len(COLUMNS)]
         rows += [(code(row.name) + row.others, *row.figures) for row in worst]
         parts += ["### The worst tensors", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
-        parts += [_left_out(left)] * bool(left)
+        if left:
+            parts.append(_left_out(left))
     return "\n\n".join(parts) + "\n\n"
 
 

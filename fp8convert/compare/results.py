@@ -1,9 +1,9 @@
 """What `diff` returns, and its summary."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from fp8convert.compare.configs import Change, Effect
+from fp8convert.compare.configs import Effect
 from fp8convert.compare.pairs import Difference
 from fp8convert.compare.tallies import LEVELS, TensorDiff
 from fp8convert.formats.checkpoint import Checkpoint
@@ -26,15 +26,23 @@ _CLAIMS = {
 _BESIDE_WEIGHTS = ("architecture", "setting", "side_file", "source")
 
 
+@dataclass(frozen=True)
+class RecipeGroup:
+    scheme: str
+    recipes: tuple[str, ...]  # each gives all of these modules; empty if none does
+    modules: tuple[str, ...]  # with a layer's routed experts as one
+
+
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """The recipes that reproduce one FP8 side from its source."""
+    """The recipes that reproduce one quantized side from its source."""
 
     side: str  # a or b
-    recipes: tuple[str, ...]  # each gives every code and scale that was compared
-    nearest: str | None  # if none does
-    command: str | None  # that reproduces the side
+    recipes: tuple[str, ...] = ()  # each gives every code and scale that was compared
+    nearest: str | None = None  # if none does
+    command: str | None = None  # that reproduces the side
     text: str
+    groups: tuple[RecipeGroup, ...] = ()  # if its weights have several schemes or recipes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,55 +88,78 @@ def verdict_of(item: Difference | TensorDiff) -> str:
     return _BEST_VERDICTS.get(item.kind, "different")
 
 
+def worst_verdict(tensors: Sequence[TensorDiff], structure: Sequence[Difference]) -> str:
+    verdicts = {tensor.verdict for tensor in tensors}.union(map(verdict_of, structure))
+    return max(verdicts, key=LEVELS.index) if tensors else "different"
+
+
 def summary_of(
     tensors: Sequence[TensorDiff],
     structure: Sequence[Difference],
-    changes: Sequence[Change],
+    effects: Collection[Effect],
     scope: str,
     level: str,
     source: Checkpoint | None,
 ) -> str:
-    """Summarize a diff. `source` is the side that was compared as the other's source, if any."""
+    """`effects` are those of the changes beside the weights. `source` is a side, if either is."""
     if not tensors:
         return "A and B have no tensor in common."
-    of_weights = [one for one in structure if one.kind not in _BESIDE_WEIGHTS]
-    found: list[Difference | TensorDiff] = [*of_weights, *tensors]
-    verdict = max(map(verdict_of, found), key=LEVELS.index)
-    same = all(tensor.verdict == "bytes" for tensor in tensors)
-    exact = source and verdict != "different" and same
-    only_unloadable = same and {one.kind for one in of_weights} == {"unloadable"}
-    requantized = source is not None and bool(source.quantized)
-    effects = {change.effect for change in changes}
-    others = ["the config"] * bool(effects & {Effect.SHAPE, Effect.SETTING})
-    if effects & {Effect.SIDE_FILE, Effect.PART}:
-        others.append("the tokenizer or another side file")
+    of_weights = [found for found in structure if found.kind not in _BESIDE_WEIGHTS]
+    verdict, others = worst_verdict(tensors, of_weights), _other_parts(effects)
+    same = worst_verdict(tensors, ()) == "bytes"
+    exact = source if same and verdict != "different" else None
     if of_weights and (exact or verdict == "bytes"):
         others.insert(0, "the recipe" if of_weights[0].kind == "recipe" else "structure")
+    only_drifts = level == "structure" and not structure
 
-    if level == "structure" and not structure and verdict in ("close", "different"):
+    if only_drifts and verdict in ("close", "different"):
         claim = "A and B have the same structure"
-    elif others and only_unloadable:
+    elif others and same and {found.kind for found in of_weights} == {"unloadable"}:
         claim = "The tensors that were compared have the same bytes"
-    elif others:
-        claim = "The tensors of the shards " + ("match their source" if exact else _CLAIMS[verdict])
-    elif exact and requantized:
-        claim = "A and B are a model and its requantization"
     else:
-        claim = "A and B " + ("are a model and its exact conversion" if exact else _CLAIMS[verdict])
-    joint = "and" if verdict == "different" and (structure or level != "structure") else "but"
-    subject = "they" if claim.startswith("A and B") else "A and B"
-    summary = (
-        claim + scope + f", {joint} {subject} differ in {' and in '.join(others)}" * bool(others)
+        claim = _claim(verdict, exact, of_shards=bool(others))
+    summary = claim + scope + _ending(claim, others, verdict == "different" and not only_drifts)
+    return summary + _afterword(
+        tensors, structure, source, level == "structure" and verdict != "bytes"
     )
-    if any(one.kind == "source" for one in structure):
-        summary += ". --source is not the model behind both"
-    drifts = requantized or (level == "structure" and verdict != "bytes")
-    return f"{summary}.{_drift(tensors) * drifts}"
 
 
-def _drift(tensors: Sequence[TensorDiff]) -> str:
+def _other_parts(effects: Collection[Effect]) -> list[str]:
+    parts = {
+        "the config": (Effect.SHAPE, Effect.SETTING),
+        "the tokenizer or another side file": (Effect.SIDE_FILE, Effect.PART),
+    }
+    return [part for part, causes in parts.items() if any(cause in effects for cause in causes)]
+
+
+def _claim(verdict: str, exact_source: Checkpoint | None, of_shards: bool) -> str:
+    if not exact_source:
+        return f"{'The tensors of the shards' if of_shards else 'A and B'} {_CLAIMS[verdict]}"
+    if of_shards:
+        return "The tensors of the shards match their source"
+    made = "requantization" if exact_source.quantized else "exact conversion"
+    return f"A and B are a model and its {made}"
+
+
+def _ending(claim: str, others: Sequence[str], claim_is_bad: bool) -> str:
+    if not others:
+        return "."
+    subject = "they" if claim.startswith("A and B") else "A and B"
+    return f", {'and' if claim_is_bad else 'but'} {subject} differ in {' and in '.join(others)}."
+
+
+def _afterword(
+    tensors: Sequence[TensorDiff],
+    structure: Sequence[Difference],
+    source: Checkpoint | None,
+    may_drift: bool,
+) -> str:
+    strange = any(found.kind == "source" for found in structure)
+    text = " --source is not the model behind both." if strange else ""
+    if not (may_drift or (source and source.quantized)):
+        return text
     errors = [tensor.relative_error for tensor in tensors]
     if None in errors:
-        return " Some weights are not finite."
+        return f"{text} Some weights are not finite."
     most = max(filter(None, errors), default=0)
-    return f" Weights differ by up to {percent(most)}." if most else ""
+    return f"{text} Weights differ by up to {percent(most)}." if most else text

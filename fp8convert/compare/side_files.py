@@ -3,7 +3,9 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
 from fp8convert.compare.carried_files import Folder, file_changes, large_files
@@ -39,44 +41,65 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_tok
 def changes_beside_weights(
     a: Checkpoint, b: Checkpoint, source: Checkpoint | None, *, large: bool = True
 ) -> tuple[list[Change], list[str]]:
-    """Return the changes in the config and the side files, and what could not be compared."""
-    models, changes, unchecked = (a, b), list[Change](), []
-    bare = [model.name for model in models if not model.config]
-    if not any(with_quantization(model.config, None) for model in models):
+    """Return the changes in the config and the side files, and what could not be compared.
+
+    Without `large`, large files are compared by their sizes.
+    """
+    changes, unchecked = list[Change](), []
+    if not (with_quantization(a.config, None) or with_quantization(b.config, None)):
         unchecked.append("the config, since neither has one")
-    elif bare:
-        unchecked.append(f"the config, since {bare[0]} has none")
+    elif not (a.config and b.config):
+        unchecked.append(f"the config, since {b.name if a.config else a.name} has none")
     else:
-        changes += config_changes(*models)
-    folders = [Folder(model.listing, model is source or not model.quantized) for model in models]
-    if not large and (unread := large_files(*folders)):
+        changes += config_changes(a, b)
+    first, second = (Folder(m.listing, m is source or not m.quantized) for m in (a, b))
+    unread = [] if large else large_files(first, second)
+    if unread:
         unchecked.append(f"the contents of {some(unread)}")
-    if not any(has_tokenizer(folder.sizes) for folder in folders):
+    if not (has_tokenizer(first.sizes) or has_tokenizer(second.sizes)):
         unchecked.append("the tokenizer, since neither has one")
-    return changes + side_file_changes(*folders, large=large), unchecked
+    found = sorted(_side_file_changes(first, second, unread), key=lambda change: -change.effect)
+    return changes + found, unchecked
 
 
-def side_file_changes(a: Folder, b: Folder, *, large: bool = True) -> list[Change]:
-    """List changes, most serious first. Without `large`, large files compare by size."""
-    changes, others = list(_processor_changes(a, b)), {*a.sizes, *b.sizes} - {*_PROCESSOR_FILES}
-    for subject, files, meaning_of, changes_in in _PARTS:
-        names = [name for name in {*a.sizes, *b.sizes} if name in files]
-        if meaning_of is _templates:
-            names += filter(_TEMPLATE.fullmatch, {*a.sizes, *b.sizes})
-        others.difference_update(names)
-        same = all(a.sizes.get(n) == b.sizes.get(n) and a.read(n) == b.read(n) for n in names)
-        if same and (names or meaning_of is not _generation):
-            continue
-        meanings = [_meaning(meaning_of, side) for side in (a, b)]
-        if all(isinstance(meaning, dict) for meaning in meanings):
-            found = changes_in(*meanings)
-            # Without files, these come from the configs, and are reported there.
-            changes += (one for one in found if names or not one.subject.endswith(_TOKEN_IDS))
-        elif names and not (same or meanings[0] == meanings[1] == "missing"):
-            states = (one if isinstance(one, str) else "there" for one in meanings)
-            changes.append(Change(Effect.SIDE_FILE, subject, *states))
-    changes += file_changes(a, b, others if large else others - {*large_files(a, b)})
-    return sorted(changes, key=lambda change: -change.effect)
+def _side_file_changes(a: Folder, b: Folder, unread: Iterable[str]) -> Iterator[Change]:
+    present = {*a.sizes, *b.sizes}
+    templates = {*_TEMPLATE_FILES, *filter(_TEMPLATE.fullmatch, present)}
+    if _differ(a, b, _PROCESSOR_FILES):
+        compare = partial(_processor_changes, a, b)
+        yield from _parsed_changes("The processor", a, b, _processors, compare, Effect.PART)
+    if _differ(a, b, _TOKENIZER_FILES):
+        yield from _parsed_changes("The tokenizer", a, b, _tokenizer, tokenizer_changes)
+    if _differ(a, b, templates):
+        yield from _parsed_changes("The chat template", a, b, _templates, _template_changes)
+    if _differ(a, b, [GENERATION_CONFIG]):
+        yield from _parsed_changes("The generation config", a, b, _generation, _generation_changes)
+    elif GENERATION_CONFIG not in present:  # then the token ids are reported with the configs
+        changes = _parsed_changes("The generation config", a, b, _generation, _generation_changes)
+        yield from (change for change in changes if not change.subject.endswith(_TOKEN_IDS))
+    parsed = {*_PROCESSOR_FILES, *_TOKENIZER_FILES, *templates, GENERATION_CONFIG}
+    yield from file_changes(a, b, present.difference(parsed, unread))
+
+
+def _differ(a: Folder, b: Folder, names: Iterable[str]) -> bool:
+    present = (name for name in names if name in a.sizes or name in b.sizes)
+    return any(a.sizes.get(n) != b.sizes.get(n) or a.read(n) != b.read(n) for n in present)
+
+
+def _parsed_changes(
+    subject: str,
+    a: Folder,
+    b: Folder,
+    parse: Callable[[Folder], Document | None],
+    compare: Callable[[Document, Document], Iterable[Change]],
+    effect: Effect = Effect.SIDE_FILE,
+) -> Iterable[Change]:
+    """Compare one part by meaning. `effect` is that of a side that lacks it or cannot be read."""
+    meanings = _meaning(parse, a), _meaning(parse, b)
+    states = [meaning if isinstance(meaning, str) else "there" for meaning in meanings]
+    if states == ["there", "there"]:
+        return compare(*meanings)
+    return [] if states == ["missing", "missing"] else [Change(effect, subject, *states)]
 
 
 def _meaning(meaning_of: Callable[[Folder], Document | None], folder: Folder) -> Any:
@@ -87,28 +110,27 @@ def _meaning(meaning_of: Callable[[Folder], Document | None], folder: Folder) ->
     return "missing" if meaning is None else meaning
 
 
-def named_templates(value: Any) -> dict[str, str]:
+def _named_templates(value: Any) -> dict[str, str]:
     """Parse the `chat_template` of a JSON file, which is one template or a list of named ones."""
     if isinstance(value, list):
-        return {one["name"]: str(one["template"]) for one in value}
+        return {entry["name"]: str(entry["template"]) for entry in value}
     return dict(value) if isinstance(value, dict) else {"default": str(value)} if value else {}
 
 
-def template_changes(a: Mapping[str, str], b: Mapping[str, str], whose: str) -> Iterator[Change]:
+def _changes_by_name(a: Mapping[str, str], b: Mapping[str, str], whose: str) -> Iterator[Change]:
     for name in sorted(a.keys() | b.keys()):
-        subject = f"{whose} chat template" + f" '{name}'" * (name != "default")
+        subject = f"{whose} chat template" + ("" if name == "default" else f" '{name}'")
         if name not in a or name not in b:
             states = ("there" if name in side else "missing" for side in (a, b))
             yield Change(Effect.SIDE_FILE, subject, *states)
         elif a[name] != b[name]:
             tokens = zip(_tokens(a[name]), _tokens(b[name]), strict=False)
             if lines := next(((x[0], y[0]) for x, y in tokens if x[1:] != y[1:]), None):
-                ours, theirs = (
-                    a[name].splitlines()[lines[0] - 1 :],
-                    b[name].splitlines()[lines[1] - 1 :],
-                )
-                shown = _from_difference("\n".join(ours), "\n".join(theirs))
-                yield change_of(Effect.SIDE_FILE, f"{subject}, from line {lines[0]},", *shown)
+                first = "\n".join(a[name].splitlines()[lines[0] - 1 :])
+                second = "\n".join(b[name].splitlines()[lines[1] - 1 :])
+                start = max(len(commonprefix([first, second])) - 20, 0)  # noqa: RUF071
+                subject += f", from line {lines[0]},"
+                yield change_of(Effect.SIDE_FILE, subject, first[start:], second[start:])
 
 
 def _tokens(template: str) -> list[tuple[int, str, str]]:
@@ -130,13 +152,6 @@ def _tokens(template: str) -> list[tuple[int, str, str]]:
     return [*tokens, (template.count("\n") + 1, "end", "")]
 
 
-def _from_difference(a: str, b: str) -> tuple[str, str]:
-    """Cut both texts to start shortly before their first difference."""
-    places = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    start = max(next(places, min(len(a), len(b))) - 20, 0)
-    return a[start:], b[start:]
-
-
 def _tokenizer(folder: Folder) -> Document | None:
     if not has_tokenizer(folder.sizes) and TOKENIZER_CONFIG not in folder.sizes:
         return None
@@ -148,18 +163,18 @@ def _tokenizer(folder: Folder) -> Document | None:
 def _templates(folder: Folder) -> Document:
     """Return the templates in use. A tokenizer prefers .jinja files, a processor its JSON."""
     found = filter(None, map(_TEMPLATE.fullmatch, folder.sizes))
-    jinja = {one[1] or "default": folder.text(one[0]).decode() for one in found}
+    jinja = {match[1] or "default": folder.text(match[0]).decode() for match in found}
     stated = (folder.document(name).get("chat_template") for name in _TEMPLATE_FILES)
-    tokenizer, own, inside = map(named_templates, stated)
+    tokenizer, separate, inside = map(_named_templates, stated)
     return {
-        "tokenizer": jinja or tokenizer or own,
-        "processor": own or jinja or inside or tokenizer,
+        "tokenizer": jinja or tokenizer or separate,
+        "processor": separate or jinja or inside or tokenizer,
     }
 
 
 def _template_changes(a: Document, b: Document) -> Iterable[Change]:
-    changes = list(template_changes(a["tokenizer"], b["tokenizer"], "The"))
-    return changes or template_changes(a["processor"], b["processor"], "The processor's")
+    changes = list(_changes_by_name(a["tokenizer"], b["tokenizer"], "The"))
+    return changes or _changes_by_name(a["processor"], b["processor"], "The processor's")
 
 
 def _generation(folder: Folder) -> Document:
@@ -189,16 +204,9 @@ def _processors(folder: Folder) -> Document:
     return dict(plain(whole))
 
 
-def _processor_changes(a: Folder, b: Folder) -> Iterator[Change]:
+def _processor_changes(a: Folder, b: Folder, *settings: Document) -> Iterator[Change]:
     """A key on one side only may be a saved default, unless our own output has lost it."""
     names = [name for name in _PROCESSOR_FILES if name in a.sizes or name in b.sizes]
-    if all(a.sizes.get(n) == b.sizes.get(n) and a.read(n) == b.read(n) for n in names):
-        return
-    settings = [_meaning(_processors, side) for side in (a, b)]
-    if "unreadable" in settings:
-        states = ("unreadable" if found == "unreadable" else "there" for found in settings)
-        yield Change(Effect.PART, "The processor", *states)
-        return
     for path, x, y in differing(*settings):
         # The side that has the key comes first and, if both do, the source.
         having, other = (b, a) if x is None or (y is not None and b.is_source) else (a, b)
@@ -219,11 +227,3 @@ def _processor_changes(a: Folder, b: Folder) -> Iterator[Change]:
 def _is_other_class(a: object, b: object) -> bool:
     """Saving again may give a class the ending of another back end."""
     return re.sub("(Fast|Pil)$", "", str(a)) != re.sub("(Fast|Pil)$", "", str(b))
-
-
-# For each part: its name, its files, how to parse them, and how to compare the results.
-_PARTS = (
-    ("The tokenizer", _TOKENIZER_FILES, _tokenizer, tokenizer_changes),
-    ("The chat template", _TEMPLATE_FILES, _templates, _template_changes),
-    ("The generation config", (GENERATION_CONFIG,), _generation, _generation_changes),
-)

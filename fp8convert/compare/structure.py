@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from fp8convert.compare.checks import Finding, check_headers, check_names
 from fp8convert.compare.engine_checks import check_engines
 from fp8convert.compare.explanations import Input
-from fp8convert.compare.pairs import Difference, uncompared_scales
+from fp8convert.compare.pairs import Difference, difference_in, uncompared_scales
 from fp8convert.compare.static_scales import check_scale_values, check_static_scales, static_scales
 from fp8convert.engines.engines import ENGINES
 from fp8convert.engines.rulings import recorded_engine
@@ -15,27 +15,31 @@ from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.encoding import Encoding
 from fp8convert.formats.fp8 import FP8
 from fp8convert.model.decoder import Decoder
+from fp8convert.model.names import experts_module, is_later_expert, module_of
 from fp8convert.model.patterns import Patterns
-from fp8convert.quant.recipes import recipe_named
+from fp8convert.quant.recipes import names_in_recipe, recipe_named
 from fp8convert.storage.files import Files
 
 # With the same tensors and settings, a bf16 source has these faults too.
 _INHERITED = ("shape", "incomplete", "unused")
 
 
-def config_differences(a: Checkpoint, b: Checkpoint) -> Iterator[Difference]:
+def in_side(side: Input, kind: str, found: Finding) -> Difference:
+    claim = found.claim and f"{found.claim} in {side.letter}"
+    text = f"In {side.letter}, {found.text}"
+    return Difference(kind=kind, tensor=found.tensor, text=text, claim=claim)
+
+
+def config_differences(a: Checkpoint, b: Checkpoint) -> list[Difference]:
     if not (a.quantized and b.quantized):
-        return
-    ours, theirs = _meaning(a), _meaning(b)
-    for kind, subject in ours.keys() & theirs.keys():
-        if (x := ours[kind, subject]) != (y := theirs[kind, subject]):
-            yield Difference(
-                kind=kind, tensor=None, text=f"The {subject} is {x} in A, and {y} in B."
-            )
-    misread = _misread(a), _misread(b)
-    for side, mine, other in ("A", *misread), ("B", *misread[::-1]):
-        for name in mine.keys() - other.keys():
-            yield Difference(kind="skip_list", tensor=name, text=f"In {side}, {mine[name]}.")
+        return []
+    first, second, found = _meaning(a), _meaning(b), []
+    for kind, subject in first.keys() & second.keys():
+        if (x := first[kind, subject]) != (y := second[kind, subject]):
+            found.append(Difference(kind=kind, text=f"The {subject} is {x} in A, and {y} in B."))
+    in_a, in_b = _misread(a, "A"), _misread(b, "B")
+    found += ((in_a | in_b)[name] for name in in_a.keys() ^ in_b.keys())
+    return [*sorted(found, key=lambda difference: difference.text), *_scheme_differences(a, b)]
 
 
 def _meaning(model: Checkpoint) -> dict[tuple[str, str], object]:
@@ -43,7 +47,8 @@ def _meaning(model: Checkpoint) -> dict[tuple[str, str], object]:
     quant, config = model.quant_config, model.quantization or {}
     if quant is None:
         return {("unreadable", "quantization_config"): "there" if config else "missing"}
-    endings = {"scale" + s.name.rpartition("scale")[2] for s in model.scales.values()}
+    scaled = [p for name, p in model.parameters.items() if p.scales and not is_later_expert(name)]
+    endings = {"scale" + p.scales.name.rpartition("scale")[2] for p in scaled if p.scales}
     meaning: dict[tuple[str, str], object] = {
         ("unreadable", "quantization_config"): "there",
         ("layout", "format"): quant.format,
@@ -53,13 +58,7 @@ def _meaning(model: Checkpoint) -> dict[tuple[str, str], object]:
         ("config", f"ending of scale names in {quant.format}"): sorted(endings),
         ("config", "KV cache"): quant.kv_cache or "not FP8",
     }
-    if model.has_fp4:
-        kinds = {
-            model.schemes[name]: model.parameter(model.tensors[name])
-            for name in model.stored
-            if name in model.scales
-        }
-        stored = {" ".join(filter(None, Encoding.of(one)[2:5])) for one in kinds.values()}
+    if stored := {" ".join(filter(None, Encoding.of(p)[2:5])) for p in scaled if p.stored}:
         meaning["config", f"storage of FP4 in {quant.format}"] = " and ".join(sorted(stored))
     if quant.format == FP8:
         meaning["config", "scale_fmt"] = "ue8m0" if quant.powers_of_two else "absent"
@@ -67,30 +66,51 @@ def _meaning(model: Checkpoint) -> dict[tuple[str, str], object]:
     return meaning
 
 
-def _misread(model: Checkpoint) -> dict[str | None, str]:
+def _scheme_differences(a: Checkpoint, b: Checkpoint) -> Iterator[Difference]:
+    """Name the modules that two mixes quantize differently. Their lists of schemes may be equal."""
+    first, second = _schemes_by_module(a), _schemes_by_module(b)
+    if len({*first.values()}) > 1 or len({*second.values()}) > 1:
+        for module, x in first.items():
+            if (y := second.get(module, x)) != x:
+                x, y = (x, y) if x[0] == y[0] else (x[:1], y[:1])
+                claim = f"{' with '.join(x)} in A, and {' with '.join(y)} in B"
+                yield difference_in(module, "config", claim)
+
+
+def _schemes_by_module(model: Checkpoint) -> dict[str, tuple[str, ...]]:
+    """Return the scheme and the activations of each module, with a layer's experts as one."""
+    config, schemes = model.quant_config, dict[str, tuple[str, ...]]()
+    for name in model.linears:
+        activations = config.group_of(module_of(name)).activations if config else "unknown"
+        described = str(model.schemes[name]), f"activations that are {activations}"
+        schemes[experts_module(name) or module_of(name)] = described
+    return schemes
+
+
+def _misread(model: Checkpoint, letter: str) -> dict[str | None, Difference]:
     """Return the modules that some engine would build in the wrong precision."""
-    if not (support := EngineSupport.of(model)):
-        return {}
-    return {
-        obstacle.tensor: f"as {name} reads it, {obstacle.text}"
-        for name, engine in reversed(ENGINES.items())
-        for obstacle in support.obstacles(engine)
-        if obstacle.cause is Cause.SKIP_LIST
-    }
+    support, found = EngineSupport.of(model), dict[str | None, Difference]()
+    for engine in ENGINES.values():
+        for cause, text, name in support.obstacles(engine) if support else ():
+            if cause is Cause.SKIP_LIST and name not in found:
+                text = f"In {letter}, as {engine.name} reads it, {text}."
+                found[name] = Difference(kind="skip_list", tensor=name, text=text)
+    return found
 
 
-def config_errors(fp8: Input, source: Checkpoint, recipes: Sequence[str]) -> Iterator[Difference]:
-    """Yield errors in an FP8 model's config. `recipes` reproduce its scales from its source."""
-    model, side = fp8.model, fp8.key.upper()
+def config_errors(side: Input, source: Checkpoint, recipes: Sequence[str]) -> Iterator[Difference]:
+    """Yield errors in a quantized side's config. `recipes` reproduce its scales from its source."""
+    model = side.model
     if source.rules.architecture.model_type and not model.quantization:
-        yield Difference(kind="unreadable", tensor=None, text=f"{side} has no quantization_config.")
-    for name, text in _misread(model).items():
-        yield Difference(kind="skip_list", tensor=name, text=f"In {side}, {text}.")
+        yield Difference(kind="unreadable", text=f"{side.letter} has no quantization_config.")
+    yield from _misread(model, side.letter).values()
     labelled = model.quant_config and model.quant_config.powers_of_two
-    if labelled and recipes and not recipe_named(recipes[0]).arithmetic.has_powers_of_two:
-        text = f"The config says ue8m0, but the scales are those of {recipes[0]}, "
-        text += "and no powers of two."
-        yield Difference(kind="config", tensor=None, text=text)
+    for name in names_in_recipe(recipes[0]) if labelled and recipes else ():
+        if not recipe_named(name).arithmetic.has_powers_of_two:
+            text = (
+                f"The config says ue8m0, but the scales are those of {name}, and no powers of two."
+            )
+            yield Difference(kind="config", text=text)
 
 
 def load_errors(model: Checkpoint) -> list[Finding]:
@@ -103,57 +123,60 @@ def load_errors(model: Checkpoint) -> list[Finding]:
         is_excused = any(support.loads(engine).verdict != "no" for engine in readers)
         findings = check_engines(support, None, None, model.listing)
         found += (finding for finding in findings if not (is_excused and finding.check == "engine"))
-    return [one for one in found if one.severity == "error"]
+    return [finding for finding in found if finding.severity == "error"]
 
 
 def scale_errors(side: Input, files: Files, only: Sequence[str]) -> Iterator[Difference]:
     """Yield the static scales that no model can run with, even if the other side has them too."""
-    selected = Patterns(only or ["*"])
-    scales = (scale for scale in static_scales(side.model) if selected(scale.name))
+    selected, scales = Patterns(only or ["*"]), static_scales(side.model)
+    if only:
+        scales = [scale for scale in scales if selected(scale.name)]
     for found in *check_static_scales(side.model), *check_scale_values(scales, files):
         if found.severity == "error" and selected(found.tensor or ""):
-            text = f"In {side.key.upper()}, {found.text}"
-            yield Difference(kind="static_scale", tensor=found.tensor, text=text)
+            yield in_side(side, "static_scale", found)
 
 
-def faults_of(
-    sides: Sequence[Input], source: Checkpoint | None, known: Sequence[Difference], selective: bool
-) -> tuple[list[Difference], list[str], list[str]]:
-    """Return load failures, warnings and what is unchecked.
+def load_faults(
+    sides: Sequence[Input], source: Input | None, known: Sequence[Difference], selective: bool
+) -> tuple[list[Difference], list[str]]:
+    """Return the failures and the warnings among the reasons why a side would not load.
 
     A fault that both sides have, or that --only may have left out, is only a warning.
     """
-    failures, warnings, unchecked = [], [], []
-    errors = [list(_errors_of(side.model)) for side in sides]
-    reported = {one.tensor for one in known} - {None}
-    for at, side in enumerate(sides):
-        model, other, letter = side.model, sides[1 - at].model, side.key.upper()
-        theirs = {one.text for one in errors[1 - at]}
-        if model is source:  # `convert` fixes a source's names
-            errors[at] = [one for one in errors[at] if one.check != "names"]
-        for one in (one for one in errors[at] if one.tensor not in reported):
-            text = f"{letter} does not load: {one.text}"
-            shared = one.text in theirs or (other is source and one.check in _INHERITED)
-            if one.check != "names" and (
-                shared or (selective and one.tensor) or not model.quantized or model is source
-            ):
+    failures, warnings = [], []
+    errors = [_errors_of(side.model, side is source) for side in sides]
+    reported = {difference.tensor for difference in known} - {None}
+    for side, found, of_other in zip(sides, errors, reversed(errors), strict=True):
+        shared = {error.text for error in of_other}
+        for error in found:
+            if error.tensor in reported:
+                continue
+            text = f"{side.letter} does not load: {error.text}"
+            inherited = side is source or (source and error.check in _INHERITED)
+            excused = inherited or error.text in shared or (selective and error.tensor)
+            if excused and error.check != "names":
                 warnings.append(text)
             else:
-                failures.append(Difference(kind="unloadable", tensor=one.tensor, text=text))
-        if other is source and uncompared_scales(other, model) & model.tensors.keys():
-            unchecked.append(
-                f"the static scales of {letter}, which are not compared with a source's"
-            )
-        if why := why_unmodelled(model):
-            unchecked.append(f"how engines read the config of {letter}, since {why}")
-        if method := model.unread_method:
-            unchecked.append(f"the quantization_config of {letter}, which is {method}'s")
-    return failures, warnings, unchecked
+                failures.append(Difference(kind="unloadable", tensor=error.tensor, text=text))
+    return failures, warnings
 
 
-def _errors_of(model: Checkpoint) -> Iterator[Finding]:
-    """Yield load errors, except for the skip list and a missing config, which `diff` compares."""
+def _errors_of(model: Checkpoint, is_source: bool) -> list[Finding]:
+    """Leave out the skip list, which `diff` compares, and the names that `convert` would mend."""
     if model.quantized and model.quantization:
-        yield from (one for one in load_errors(model) if one.check != "skip_list")
-        return
-    yield from (one for one in check_names(model) if one.severity == "error")
+        errors = load_errors(model)
+    else:
+        errors = [found for found in check_names(model) if found.severity == "error"]
+    ignored = ("skip_list", "names") if is_source else ("skip_list",)
+    return [error for error in errors if error.check not in ignored]
+
+
+def unchecked_in(side: Input, source: Input | None) -> Iterator[str]:
+    model, letter = side.model, side.letter
+    skipped = uncompared_scales(source.model, model) if source and source is not side else ()
+    if any(name in model.tensors for name in skipped):
+        yield f"the static scales of {letter}, which are not compared with a source's"
+    if why := why_unmodelled(model):
+        yield f"how engines read the config of {letter}, since {why}"
+    if method := model.unread_method:
+        yield f"the quantization_config of {letter}, which is {method}'s"

@@ -46,8 +46,8 @@ def tokenizer_meaning(
     if (listed := config.pop("added_tokens_decoder", None)) is None:
         config |= special
         listed = {str(number): {"content": token} for token, number in added.items()}
-    own = {str(token["id"]): token for token in core.get("added_tokens") or ()}
-    tokens = {key: _added(own.get(key, {}) | listed.get(key, {})) for key in own | listed}
+    in_core = {str(token["id"]): token for token in core.get("added_tokens") or ()}
+    tokens = {key: _added(in_core.get(key, {}) | listed.get(key, {})) for key in in_core | listed}
     return {
         "vocabulary": vocabulary,
         "merges": merges,
@@ -72,9 +72,9 @@ def tokenizer_changes(a: Document, b: Document) -> Iterator[Change]:
 def _matters(key: str, x: Any, y: Any, config: Document) -> bool:
     """Return whether a change to this key of A's `config` changes the tokens, or stops the load."""
     if key.endswith("_side"):
-        return not all(one in (None, "left") for one in (x, y))
+        return not all(side in (None, "left") for side in (x, y))
     if key == "model_max_length":
-        return not all(one is None or isinstance(one, int | float) for one in (x, y))
+        return not all(isinstance(length, int | float | None) for length in (x, y))
     if key in _OPTIONAL_KEYS:
         return None not in (x, y)
     # An old config leaves even its special tokens to its class, and a saver writes them all out.
@@ -95,12 +95,13 @@ def _steps(step: Any, stage: str) -> Iterator[Document]:
             for inner in next(value for value in step.values() if isinstance(value, list)):
                 yield from _steps(inner, stage)
         case {"type": "ByteLevel"} if stage != "pre_tokenizer":
-            yield from [{"type": "ByteLevel"}] * (stage != "post_processor")
+            if stage != "post_processor":
+                yield {"type": "ByteLevel"}
         case {"type": "TemplateProcessing", "special_tokens": dict(ids)}:
             single, pair = (
                 [
-                    ids[one["SpecialToken"]["id"]]["ids"] if "SpecialToken" in one else "text"
-                    for one in step[key]
+                    ids[item["SpecialToken"]["id"]]["ids"] if "SpecialToken" in item else "text"
+                    for item in step[key]
                 ]
                 for key in ("single", "pair")
             )
