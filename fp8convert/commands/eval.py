@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import adapter_of, with_adapter
 from fp8convert.commands.eval_checks import (
-    LABELS,
     changes_from,
     check_weights,
     faults_for_loaders,
@@ -18,7 +17,7 @@ from fp8convert.commands.eval_checks import (
 from fp8convert.commands.options import one_of, read_rules
 from fp8convert.commands.sources import read_source
 from fp8convert.commands.update_card import Context, add_figures, check_card
-from fp8convert.compare.pairs import Pair, pair_up
+from fp8convert.compare.pairs import SOURCE_LABELS, Pair, pair_up
 from fp8convert.compare.strips import Comparison
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
@@ -171,7 +170,7 @@ def _paired(
             f"--source is {label} itself, which would pass any check. Give the model that it "
             "was converted from."
         )
-    pairing = pair_up(base, quantized, source=base, labels=LABELS)
+    pairing = pair_up(base, quantized, source=base, labels=SOURCE_LABELS)
     pairs, differences = pairing.pairs, pairing.differences
     if shapes := [found.text for found in differences if found.kind == "shape"]:
         raise Fp8ConvertError(f"{shapes[0]} Give the source of this model.")

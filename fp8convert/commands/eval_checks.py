@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from fp8convert.compare.configs import Effect
-from fp8convert.compare.pairs import Difference, Pair
+from fp8convert.compare.pairs import SOURCE_LABELS, Difference, Pair
 from fp8convert.compare.passes import compare_pairs
 from fp8convert.compare.side_files import changes_beside_weights
 from fp8convert.compare.static_scales import check_static_scales
@@ -17,8 +17,6 @@ from fp8convert.model.names import experts_module, in_order, is_weight_matrix, m
 from fp8convert.storage.sources import JoinedFiles
 from fp8convert.stream.buffers import parse_limits
 
-LABELS = "the source", "the FP8 model"
-
 
 def changes_from(
     source: Checkpoint, model: Checkpoint, differences: Sequence[Difference]
@@ -27,7 +25,7 @@ def changes_from(
     changes, _ = changes_beside_weights(source, model, source)
     for change in changes:
         if change.effect is not Effect.REMARK:
-            yield f"{change.text(*LABELS)} The figures may not show that."
+            yield f"{change.text(*SOURCE_LABELS)} The figures may not show that."
     if missing := [str(found.tensor) for found in differences if found.kind == "only_in_a"]:
         yield f"Only the source has {some(missing)}. The figures may not show that."
 

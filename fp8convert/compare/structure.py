@@ -66,25 +66,25 @@ def _meaning(model: Checkpoint) -> dict[tuple[str, str], object]:
     return meaning
 
 
-def _scheme_differences(a: Checkpoint, b: Checkpoint) -> Iterator[Difference]:
-    """Name the modules that two mixes quantize differently. Their lists of schemes may be equal."""
-    first, second = _schemes_by_module(a), _schemes_by_module(b)
-    if len({*first.values()}) > 1 or len({*second.values()}) > 1:
-        for module, x in first.items():
-            if (y := second.get(module, x)) != x:
-                x, y = (x, y) if x[0] == y[0] else (x[:1], y[:1])
-                claim = f"{' with '.join(x)} in A, and {' with '.join(y)} in B"
-                yield difference_in(module, "config", claim)
-
-
-def _schemes_by_module(model: Checkpoint) -> dict[str, tuple[str, ...]]:
-    """Return the scheme and the activations of each module, with a layer's experts as one."""
-    config, schemes = model.quant_config, dict[str, tuple[str, ...]]()
-    for name in model.linears:
-        activations = config.group_of(module_of(name)).activations if config else "unknown"
-        described = str(model.schemes[name]), f"activations that are {activations}"
-        schemes[experts_module(name) or module_of(name)] = described
-    return schemes
+def _scheme_differences(a: Checkpoint, b: Checkpoint) -> list[Difference]:
+    """Name the modules that two mixes quantize differently, where their dtypes do not show that."""
+    first, second = a.quant_config, b.quant_config
+    if not (first and second and (first.groups[1:] or second.groups[1:])):
+        return []
+    claims = {}
+    for name in filter(b.schemes.__contains__, a.linears):
+        x, y, module = a.schemes[name], b.schemes[name], module_of(name)
+        in_a, in_b = first.group_of(module).activations, second.group_of(module).activations
+        if (x.element, x.scale_dtype) != (y.element, y.scale_dtype):
+            continue
+        if x.block != y.block:
+            claim = f"quantized as {x} in A, and as {y} in B"
+        elif in_a != in_b:
+            claim = f"given activations that are {in_a} in A, and {in_b} in B"
+        else:
+            continue
+        claims[experts_module(name) or module] = claim
+    return [difference_in(module, "config", claim) for module, claim in claims.items()]
 
 
 def _misread(model: Checkpoint, letter: str) -> dict[str | None, Difference]:
