@@ -78,7 +78,7 @@ def _convert(fields, source, options):
     result = fp8convert.convert(source, _OUT, **_ON_CPU, **options)
     fields["decisions"] = _named(result, *_DECISIONS) + _named(result.error, "exact", "changed")
     fields["notes"] = _notes(result)
-    fields |= _written()
+    fields |= _written(is_calibrated="calibration_text" in options or "kv_text" in options)
 
 
 def _plan_and_convert(fields, source, options):
@@ -93,15 +93,14 @@ def _dequantize(fields, source, options):
     result = fp8convert.dequantize(source, _OUT, **_ON_CPU, **options)
     fields["decisions"] = _named(result, "tensors_dequantized")
     fields["notes"] = _notes(result)
-    fields |= _written()
+    fields |= _written(is_calibrated=False)
 
 
-def _written():
+def _written(is_calibrated):
     manifest = json.loads((_OUT / _MANIFEST).read_bytes())
     del manifest["digests"]
     choices = manifest.pop("choices")
     fields = {"bytes": [], "files": [], "calibrated": []}
-    is_calibrated = "input_scales" in choices or "calibration_text" in choices
     for key in {"input_scales", "kv_scales"} & choices.keys() if is_calibrated else ():
         fields["calibrated"].append(f"{key}: {choices[key]}")
         choices[key] = "calibrated"
