@@ -5,7 +5,7 @@ what they do not stops the run.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -40,17 +40,24 @@ _HEAD_SIZES = ("head_dim", "num_key_value_heads")  # the first is needed to find
 _HEAD, _EMBEDDING = f"{HEAD}.weight", "embed_tokens.weight"
 _SAMPLES = 4
 
+Moves = dict[str, str]  # for the start of a name, what takes its place
+
 
 def mended(listing: Listing, restores_mtp: bool = False, rules: Document | None = None) -> Listing:
     """`rules` are the user's, or those that the source's conversion recorded."""
-    by_facts = checks_config(rules or listing.recorded_rules)
+    by_facts, tensors = checks_config(rules or listing.recorded_rules), _distinct_tensors(listing)
     if by_facts:
-        listing = _with_embedding(_with_usual_names(listing))
+        for mend in _usual_names, _embedding_from_head:
+            moves, parts = mend(listing, tensors)
+            listing = _accounted(listing, parts)
+            if moves:
+                listing = _with_moves(listing, moves)
+                tensors = _distinct_tensors(listing)
     if not restores_mtp:
         listing = _without_lost_mtp(listing)
     if by_facts:
-        listing = _with_even_lists(_with_sizes(listing))
-    return _accounted(listing, _untied_head(listing))
+        listing = _with_even_lists(_with_sizes(listing, tensors), tensors)
+    return _accounted(listing, _untied_head(listing, tensors))
 
 
 def _accounted(listing: Listing, parts: Iterable[Part]) -> Listing:
@@ -59,16 +66,16 @@ def _accounted(listing: Listing, parts: Iterable[Part]) -> Listing:
 
 
 def _distinct_tensors(listing: Listing) -> list[Tensor]:
-    """Return the tensors without offsets, with one expert for each layer."""
+    """Return the tensors under their plain names, with one expert for each layer."""
     return [
-        Tensor(unwrapped(tensor.name), tensor.dtype, tensor.shape)
+        tensor._replace(name=unwrapped(tensor.name))
         for tensor in listing.tensors
         if not is_later_expert(tensor.name)
     ]
 
 
-def _with_usual_names(listing: Listing) -> Listing:
-    names = {tensor.name for tensor in _distinct_tensors(listing)}
+def _usual_names(listing: Listing, tensors: Sequence[Tensor]) -> tuple[Moves, list[Part]]:
+    names = {tensor.name for tensor in tensors}
     moves, parts = {}, []
     taken = set(names)
     for old, new in misplaced_modules(names, listing.config).items():
@@ -83,31 +90,28 @@ def _with_usual_names(listing: Listing) -> Listing:
             why = "no loader looks there, and the name that it should have is taken"
             step = f"If it is the right one, leave out those of {new} instead. {IF_IT_LOADS}"
             parts.append(Part(listing.origin.name, "tensor", glob, "stops", why, step))
-    return _accounted(_with_moves(listing, moves), parts)
+    return moves, parts
 
 
-def _with_embedding(listing: Listing) -> Listing:
+def _embedding_from_head(listing: Listing, tensors: Sequence[Tensor]) -> tuple[Moves, list[Part]]:
     """Of a tied pair, safetensors' `save_model` keeps the head, and engines need the embedding."""
-    names = {without_prefix(tensor.name): tensor.name for tensor in _distinct_tensors(listing)}
+    names = {without_prefix(tensor.name): tensor.name for tensor in tensors}
     if _HEAD not in names or _EMBEDDING in names:
-        return listing
-    decoder = _decoder(listing)
+        return {}, []
+    decoder = _decoder(listing, tensors)
     layer = next((name for name in names if name.startswith("layers.")), None)
     if not (layer and _is_tied(decoder) and decoder.form and _EMBEDDING in decoder.form["shapes"]):
-        return listing
+        return {}, []
     old, new = names[_HEAD], names[layer].removesuffix(layer) + _EMBEDDING
     why = f"{old} becomes {new}, which is tied to it and was not saved"
-    part = Part(listing.origin.name, "tensor", old, "mended", why)
-    return _accounted(_with_moves(listing, {old: new}), [part])
+    return {old: new}, [Part(listing.origin.name, "tensor", old, "mended", why)]
 
 
 def _is_tied(decoder: Decoder) -> bool:
     return decoder.values.get(TIED) is True and decoder.rules.architecture.tied is not False
 
 
-def _with_moves(listing: Listing, moves: Mapping[str, str]) -> Listing:
-    if not moves:
-        return listing
+def _with_moves(listing: Listing, moves: Moves) -> Listing:
     shards = {
         shard: [tensor._replace(name=_moved(tensor.name, moves)) for tensor in tensors]
         for shard, tensors in listing.shards.items()
@@ -115,7 +119,7 @@ def _with_moves(listing: Listing, moves: Mapping[str, str]) -> Listing:
     return replace(listing, shards=shards)
 
 
-def _moved(name: str, moves: Mapping[str, str]) -> str:
+def _moved(name: str, moves: Moves) -> str:
     plain = unwrapped(name)
     for old, new in moves.items():
         if f"{plain}.".startswith(f"{old}."):
@@ -167,17 +171,17 @@ def _without_lost_mtp(listing: Listing) -> Listing:
     return _accounted(replace(listing, config=config), parts)
 
 
-def _decoder(listing: Listing) -> Decoder:
-    return Decoder(_distinct_tensors(listing), listing, Rules(listing.config))
+def _decoder(listing: Listing, tensors: Sequence[Tensor]) -> Decoder:
+    return Decoder(tensors, listing, Rules(listing.config))
 
 
 def _decoder_key(config: Document) -> str | None:
     return next((key for key in NESTED if isinstance(config.get(key), dict)), None)
 
 
-def _with_even_lists(listing: Listing) -> Listing:
+def _with_even_lists(listing: Listing, tensors: Sequence[Tensor]) -> Listing:
     """Fit each list with an item for each layer to the layers, if it is clear which items stay."""
-    decoder, inner = _decoder(listing), _decoder_key(listing.config)
+    decoder, inner = _decoder(listing, tensors), _decoder_key(listing.config)
     if decoder.own_code or not (facts_of(decoder.kind) and (uneven := uneven_lists(decoder))):
         return listing
     count = decoder.values["num_hidden_layers"]
@@ -201,9 +205,9 @@ def _with_even_lists(listing: Listing) -> Listing:
     return listing
 
 
-def _with_sizes(listing: Listing) -> Listing:
+def _with_sizes(listing: Listing, tensors: Sequence[Tensor]) -> Listing:
     """Give each size that the config leaves open its value, where loaders would not find that."""
-    decoder = _decoder(listing)
+    decoder = _decoder(listing, tensors)
     if not (decoder.layout and decoder.form and decoder.usual_class) or decoder.own_code:
         return listing
     inner = _decoder_key(listing.config)
@@ -220,7 +224,7 @@ def _with_sizes(listing: Listing) -> Listing:
         changed = stated | {key: size}
         config = listing.config | {inner: changed} if inner else changed
         candidate = replace(listing, config=config)
-        checked = _decoder(candidate)
+        checked = _decoder(candidate, tensors)
         if len(list(misshapen(checked))) < len(list(misshapen(decoder))) + is_refused:
             why = f"{key} in the config becomes {size}, as the tensors have it"
             listing = _accounted(candidate, [Part(listing.origin.name, "key", key, "mended", why)])
@@ -246,18 +250,16 @@ def _size_by_tensors(decoder: Decoder, key: str) -> int | None:
     return int(solution) if solution >= 1 and solution.is_integer() else None
 
 
-def _untied_head(listing: Listing) -> Iterator[Part]:
+def _untied_head(listing: Listing, tensors: Sequence[Tensor]) -> Iterator[Part]:
     """Stop at a saved head that is not the embedding, if the config ties the two."""
-    ends = _HEAD, _EMBEDDING
-    named = (tensor for tensor in listing.tensors if not is_later_expert(tensor.name))
-    pair = [tensor for tensor in named if without_prefix(unwrapped(tensor.name)) in ends]
+    pair = [tensor for tensor in tensors if without_prefix(tensor.name) in (_HEAD, _EMBEDDING)]
     if len(pair) != 2:
         return
     head, embedding = sorted(pair, key=lambda tensor: HEAD not in tensor.name)
     if (head.dtype, head.shape) != (embedding.dtype, embedding.shape) or HEAD not in head.name:
         return
     files = listing.files
-    if _is_tied(_decoder(listing)) and _sample(files, head) != _sample(files, embedding):
+    if _is_tied(_decoder(listing, tensors)) and _sample(files, head) != _sample(files, embedding):
         why = (
             "it differs from the embedding, to which the config ties it, so transformers would "
             "use it and serving engines would not"
@@ -266,7 +268,8 @@ def _untied_head(listing: Listing) -> Iterator[Part]:
             f"If it was trained, set {TIED} to false in config.json, or in a copy of it in a "
             "folder for --config-from."
         )
-        yield Part(listing.origin.name, "tensor", head.name, "stops", why, step)
+        stored = next(t.name for t in listing.tensors if unwrapped(t.name) == head.name)
+        yield Part(listing.origin.name, "tensor", stored, "stops", why, step)
 
 
 def _sample(files: Files, tensor: Tensor) -> bytes:

@@ -8,7 +8,7 @@ Until then no loader finds a model there, and an output that is being replaced s
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import takewhile
@@ -35,7 +35,7 @@ from fp8convert.storage.documents import CARD, MANIFEST, STAGING, render_documen
 from fp8convert.storage.files import Files
 from fp8convert.storage.side_files import affects_loading, files_listed, is_weights
 from fp8convert.storage.sources import JoinedFiles
-from fp8convert.storage.writer import Writer, sync_folder
+from fp8convert.storage.writer import replace_file, sync_folder
 from fp8convert.stream.buffers import Limits, parse_limits
 from fp8convert.stream.executor import Machine, Requirements, open_machine
 from fp8convert.stream.jobs import OutputFile, sources_of
@@ -320,10 +320,10 @@ class _FolderWriter:
     def _replace_model(self) -> None:
         names, staged = [file.name for file in self._plan.files], self._staging.folder
         if self._plan.card_with:
-            _write_file(staged / CARD, self._plan.card_with(self._total()[1]))
+            replace_file(staged / CARD, self._plan.card_with(self._total()[1]))
         small = (file.name for file in self._plan.files if gets_digest(file.name, file.size))
         digests = {name: digest_of(staged / name) for name in small}
-        _write_file(staged / MANIFEST, render_manifest(self._plan.manifest, digests))
+        replace_file(staged / MANIFEST, render_manifest(self._plan.manifest, digests))
         existing = ExistingOutput(self._path)  # read again, as hours may have passed
         existing.refuse_files_in_the_way(names)
         self._save_edits(existing, digests)
@@ -352,7 +352,7 @@ class _FolderWriter:
                 )
 
     def _write_record(self, files: list[str]) -> None:
-        _write_file(self._hidden / RECORD, render_document({**self._record, "files": files}))
+        replace_file(self._hidden / RECORD, render_document({**self._record, "files": files}))
 
     def _clean_up(self, *, drop_shards: bool) -> None:
         """Clean up after an error, but keep finished shards so that a rerun can resume."""
@@ -371,12 +371,6 @@ class _FolderWriter:
 def _mismatch(path: Path, cause: str, subject: str) -> str:
     advice = "Give every rank the same source, and run all again."
     return f"{subject} {cause}, so {path} was not finished. {advice}"
-
-
-def _write_file(path: Path, data: bytes) -> None:
-    with closing(Writer(path, len(data))) as writer:
-        writer.write(memoryview(data), 0)
-        writer.finish()
 
 
 def _version_of(path: Path) -> tuple[int, int] | None:
