@@ -100,7 +100,7 @@ def eval(
     check_installed()
     from fp8convert.evaluate import deferred, memory, models, scoring, windows
 
-    place = memory.parse_device(device)
+    place = memory.torch_device(device)
     tokens = windows.tokenize(words, base.files, max_tokens)
     report.add([*words.notes, *tokens.notes])
     if tokens.cut and text:

@@ -9,7 +9,7 @@ import transformers
 
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate.deferred import Deferred, multiply
-from fp8convert.evaluate.memory import parse_device, tokens_at_once
+from fp8convert.evaluate.memory import tokens_at_once, torch_device
 from fp8convert.evaluate.models import Model, failures_of
 from fp8convert.evaluate.texts import Text
 from fp8convert.evaluate.windows import WINDOW, batches, padded, tokenize
@@ -45,7 +45,7 @@ def calibrate(
     report: Progress | None = None,
 ) -> Calibration:
     """`inputs` are the groups, by `input_group`, whose scales are wanted."""
-    place, report = parse_device(device), report or Progress(False)
+    place, report = torch_device(device), report or Progress(False)
     tokens = tokenize(text, source.files, MOST_TOKENS)
     windows = tokens.stream()
     files.prepare(source.listing.shards, progress=report.on_terminal)

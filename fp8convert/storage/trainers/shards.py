@@ -3,12 +3,12 @@
 import hashlib
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from pathlib import Path
 from threading import Event
 
 from fp8convert.storage.files import Files, Reader, Span
 from fp8convert.storage.header import refuse_tiny_matrices
 from fp8convert.storage.listing import shard_name
+from fp8convert.storage.overlay import Router
 from fp8convert.storage.tensors import Tensor
 from fp8convert.storage.trainers.checksums import Checksums
 from fp8convert.storage.trainers.pieces import Pieced
@@ -21,13 +21,14 @@ def _in_order(name: str) -> list[str]:
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-class VirtualShards(Files):
+class VirtualShards(Router):
     """A shard has its tensors' values and no header. `lists` are the files that located them."""
 
     virtual = True
 
     def __init__(self, files: Files, tensors: Mapping[str, Pieced], lists: Sequence[str]) -> None:
         self._files, self.origin, self.path = files, files.origin, files.path
+        self.members = [files]
         groups: list[list[str]] = []
         size = 0
         for name in sorted(tensors, key=_in_order):
@@ -54,19 +55,16 @@ class VirtualShards(Files):
                 {*lists, *(p.file for n in group for p in tensors[n].pieces)}
             )
 
-    def _behind(self, names: Collection[str]) -> list[str]:
-        return sorted({real for name in names for real in self._real[name]})
+    def _resolve(self, name: str) -> tuple[Files, str]:
+        return self._files, ""  # no one file holds a shard, so messages name the folder
+
+    def _by_member(self, names: Collection[str]) -> Iterator[tuple[Files, list[str]]]:
+        yield self._files, sorted({real for name in names for real in self._real[name]})
 
     def _digest(self, describe: Callable[[str], str], name: str) -> str:
         texts = [describe(real) for real in self._real[name]]
         digest = hashlib.sha256("\n".join(texts).encode(errors="replace")).hexdigest()[:32]
         return f"from files that give {digest}" if any(texts) else ""
-
-    def label(self, name: str = "") -> str:
-        return self._files.label()
-
-    def stamp(self, name: str) -> str:
-        return self._digest(self._files.stamp, name)
 
     def fingerprint(self, name: str) -> str:
         return self._digest(self._files.fingerprint, name)
@@ -74,23 +72,11 @@ class VirtualShards(Files):
     def identity(self, name: str) -> str:
         return self._digest(self._files.identity, name)
 
-    def places(self, names: Collection[str]) -> Iterator[tuple[str, Path]]:
-        return self._files.places(self._behind(names))
-
-    def prepare(self, names: Collection[str], *, progress: bool) -> None:
-        self._files.prepare(self._behind(names), progress=progress)
-
     def open(self, name: str, spans: Sequence[Span] = (), stop: Event | None = None) -> Reader:
         return PiecesReader(self._files, self._extents[name], self._checksums, spans, stop)
-
-    def check_unchanged(self, names: Collection[str]) -> None:
-        self._files.check_unchanged(self._behind(names))
 
     def remote_bytes(self, names: Collection[str]) -> int:
         return sum(self.sizes[name] for name in names if self._files.remote_bytes(self._real[name]))
 
     def header(self, name: str, stop: Event | None = None) -> Sequence[Tensor]:
         return self._headers[name]
-
-    def underlying(self) -> Iterator[Files]:
-        return self._files.underlying()
