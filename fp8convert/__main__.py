@@ -14,7 +14,7 @@ def main() -> None:
     # Start-up is half of a small conversion. numpy's BLAS, which is never used here, would start a
     # spinning thread for each core, and the collector would walk every module again and again.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(2_000_000)
+    gc.set_threshold(10_000_000)
     try:
         _prepare_streams()
         for stop in signal.SIGTERM, signal.SIGHUP:

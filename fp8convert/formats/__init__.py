@@ -41,7 +41,7 @@ def foreign_layout(tensors: Collection[Tensor], quantization: Document | None) -
     FP4 weights must have been joined already.
     """
     fp8 = {tensor.name for tensor in tensors if tensor.dtype in _FP8_DTYPES}
-    quantized, quantization = False, quantization or {}
+    quantized = False
     for name, dtype, shape, _, _ in tensors:
         module, _, last = name.rpartition(".")
         if last != "weight" and (sign := _SIGN.fullmatch(last)):
@@ -52,13 +52,15 @@ def foreign_layout(tensors: Collection[Tensor], quantization: Document | None) -
         weight = last == "weight" or (module.endswith("experts") and last.endswith("_proj"))
         if weight and len(shape) > 1 and dtype.startswith(("F6_", "I", "U")):
             return f"{name} is {dtype}, so it holds INT8, INT4 or other packed weights"
+    return _foreign_config(quantization) if quantized and quantization else None
+
+
+def _foreign_config(quantization: Document) -> str | None:
     method = quantization.get("quant_method")
-    if quantized and method is not None and str(method) not in _BY_METHOD:
+    if method is not None and str(method) not in _BY_METHOD:
         *most, last = (name for name in FORMATS if name != MISTRAL)
         return f"its quant_method is '{method}', and not {', '.join(most)} or {last}"
-    if quantized and re.search(
-        r"'location': '(in|out)put'", str(quantization.get("transform_config"))
-    ):
+    if re.search(r"'location': '(in|out)put'", str(quantization.get("transform_config"))):
         return "its transform_config rotates activations as the model runs"
     return None
 
@@ -75,8 +77,8 @@ def find_quantization(listing: Listing) -> Document | None:
     if SECOND_FILE in files.sizes:
         return flattened(files.document(SECOND_FILE))
     if PARAMS in files.sizes and any(t.name.endswith(".qscale_weight") for t in listing.tensors):
-        own = files.document(PARAMS).get("quantization")
-        return own | {"quant_method": MISTRAL} if isinstance(own, dict) else None
+        stated = files.document(PARAMS).get("quantization")
+        return stated | {"quant_method": MISTRAL} if isinstance(stated, dict) else None
     return None
 
 

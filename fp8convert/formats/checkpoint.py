@@ -214,12 +214,18 @@ class Checkpoint:
     @cached_property
     def faults(self) -> dict[str, str]:
         """The weights that cannot be read, each with a sentence that says why."""
-        faults = dict(self.misshapen)
+        faults, sound = dict(self.misshapen), set()
         for name, parameter in self.parameters.items():
-            tensor = parameter.tensor
-            if parameter.scheme:
+            tensor, scales, scheme, fused, number, _ = parameter
+            if scheme:
+                # Only the dtypes and shapes matter, and most weights share theirs with many.
+                kind = tensor.shape, scales and scales[1:3], scheme, fused, number and number[1:3]
+                if kind in sound:
+                    continue
                 if fault := fault_of(parameter):
                     faults[name] = fault
+                else:
+                    sound.add(kind)
             elif tensor.dtype.startswith("F8_E5M2") or tensor.dtype.endswith("FNUZ"):
                 faults[name] = f"{name} is {tensor.dtype}, and only e4m3fn can be read."
         return faults

@@ -66,11 +66,11 @@ def layout_of(config: Document) -> Document | None:
     the same, and `when` the key and value with which a part exists.
     """
     layouts, (decoder, _) = _layouts(), decoder_of(config)
-    own = layouts.get(str(config.get("model_type")))
-    if own and own["decoder"] == decoder:
-        return own
-    named = (one for one in layouts.values() if [one["class"]] == config.get("architectures"))
-    return layouts.get(str(decoder)) or (None if own else next(named, None))
+    by_type = layouts.get(str(config.get("model_type")))
+    if by_type and by_type["decoder"] == decoder:
+        return by_type
+    named = (found for found in layouts.values() if [found["class"]] == config.get("architectures"))
+    return layouts.get(str(decoder)) or (None if by_type else next(named, None))
 
 
 class Certainty(IntEnum):
@@ -92,8 +92,8 @@ class Decoder:
         self.config = config = source.config
         self.all_tensors, self.rules = tensors, rules
         self.kind, self.values = decoder_of(config)
-        for own in _as_dict(self.values.get("per_layer_config")).values():
-            self.values |= dict.fromkeys(_as_dict(own))
+        for of_layer in _as_dict(self.values.get("per_layer_config")).values():
+            self.values |= dict.fromkeys(_as_dict(of_layer))
         self.stated = _stated_keys(config, facts_of(self.kind).get("aliases", {}))
         self.names = _names_of(tensors, rules)
 
@@ -102,7 +102,9 @@ class Decoder:
         templates = {template_of(name) for name, _ in self.names}
         forms = self.layout["forms"] if self.layout and self.sized else []
         self.forms: list[Document] = [
-            form for form in forms if any(".*." in one for one in templates & form["shapes"].keys())
+            form
+            for form in forms
+            if any(".*." in name for name in templates & form["shapes"].keys())
         ]
         self.form = max(self.forms, key=lambda f: len(templates & f["shapes"].keys()), default=None)
 
@@ -147,9 +149,9 @@ class Decoder:
 
 def _stated_keys(config: Document, aliases: dict[str, str]) -> set[str]:
     """Return the keys that the config sets. Only these are certain: defaults differ by loader."""
-    own = next((config[key] for key in NESTED if isinstance(config.get(key), dict)), config)
-    others = (name for pair in aliases.items() for name in pair if own.keys() & pair)
-    return {*own, *others} - {TIED} | config.keys() & {TIED}
+    inner = next((config[key] for key in NESTED if isinstance(config.get(key), dict)), config)
+    others = (name for pair in aliases.items() for name in pair if inner.keys() & pair)
+    return {*inner, *others} - {TIED} | config.keys() & {TIED}
 
 
 def _names_of(tensors: Collection[Tensor], rules: Rules) -> dict[tuple[str, tuple[int, ...]], str]:
@@ -158,7 +160,7 @@ def _names_of(tensors: Collection[Tensor], rules: Rules) -> dict[tuple[str, tupl
     The first expert stands for them, wherever it is stored.
     """
     seen, found = set(), {}
-    for name, _, shape, _, _ in sorted(tensors, key=lambda one: is_later_expert(one.name)):
+    for name, _, shape, _, _ in sorted(tensors, key=lambda t: is_later_expert(t.name)):
         layer, experts, rest = name.partition(".experts.")
         if experts:
             if (key := (layer, rest.lstrip("0123456789"), shape)) in seen:
@@ -173,35 +175,29 @@ def _as_dict(value: object) -> Document:
     return value if isinstance(value, dict) else {}
 
 
+class _WrongShape(NamedTuple):
+    name: str  # as stored
+    shape: tuple[int, ...]
+    formulas: Sequence[str | None]
+    sizes: Sequence[int | None]  # what those give
+
+
 def misshapen(decoder: Decoder) -> Iterator[Mismatch]:
     values, form = decoder.values, decoder.form
-    layers = values.get("num_hidden_layers")
     if not form:
         values = {key: value for key, value in values.items() if key in decoder.stated}
-    checked, wrong = 0, []
-    for (name, shape), stored in decoder.names.items():
-        formulas = (form["shapes"] if form else _GENERAL).get(template_of(name), ())
-        sizes = [evaluate(formula, values) if formula else None for formula in formulas]
-        if any(sizes) and (decoder.usual_class or not name.startswith(HEAD)):
-            checked += len(shape) > 1
-            transposed = [sizes[0], *sizes[:0:-1]] if len(sizes) == 3 else sizes  # fused experts
-            if not (_fits(shape, sizes) or _fits(shape, transposed)):
-                wrong.append((stored, shape, formulas, sizes))
+    matrices, wrong = _check_shapes(decoder, values)
     # A model's own code may give a key another meaning, but hardly for most of its matrices.
-    most = 2 * sum(len(shape) > 1 for _, shape, _, _ in wrong) > checked
+    most = 2 * sum(len(found.shape) > 1 for found in wrong) > matrices
     sure = decoder.sure and form and (most or not decoder.own_code)
-    for stored, shape, formulas, sizes in wrong:
-        dimensions = zip(formulas, sizes, shape, strict=False)
-        violated = (formula for formula, size, has in dimensions if size not in (None, has))
-        keys = [key for formula in violated for key in keys_of(formula or "1")]
-        keys = [key.replace("hidden_per_head", "hidden_size") for key in keys]
-        wanted = ", ".join(str(size or "any") for size in sizes)
-        by = " and ".join(f"{key} {values[key]}" for key in dict.fromkeys(keys))
-        reason = f", by {by}" if by else ""
-        text = f"{stored} is {list(shape)}, but the config gives [{wanted}]{reason}."
-        certain = sure and {*keys} <= decoder.stated | _DERIVED
-        yield Mismatch("shape", stored, text, Certainty.ALL_FAIL if certain else Certainty.DOUBT)
+    for found in wrong:
+        text, keys = _describe(found, values)
+        certainty = (
+            Certainty.ALL_FAIL if sure and keys <= decoder.stated | _DERIVED else Certainty.DOUBT
+        )
+        yield Mismatch("shape", found.name, text, certainty)
     for key, items in uneven_lists(decoder).items():
+        layers = decoder.values["num_hidden_layers"]
         text = f"{key} is a list of {len(items)}, but the config has {layers} layers."
         is_read = facts_of(decoder.kind) and not decoder.own_code
         yield Mismatch("shape", key, text, Certainty.ALL_FAIL if is_read else Certainty.DOUBT)
@@ -209,6 +205,33 @@ def misshapen(decoder: Decoder) -> Iterator[Mismatch]:
     if form and type(pad) is int and is_size(count) and pad >= count:
         text = f"pad_token_id is {pad}, outside the vocab_size of {count}."
         yield Mismatch("shape", "pad_token_id", text, Certainty.DOUBT)
+
+
+def _check_shapes(decoder: Decoder, values: Document) -> tuple[int, list[_WrongShape]]:
+    """Return how many matrices could be checked, and the tensors that do not fit the config."""
+    shapes, matrices, wrong = decoder.form["shapes"] if decoder.form else _GENERAL, 0, []
+    for (name, shape), stored in decoder.names.items():
+        formulas = shapes.get(template_of(name), ())
+        sizes = [evaluate(formula, values) if formula else None for formula in formulas]
+        if any(sizes) and (decoder.usual_class or not name.startswith(HEAD)):
+            matrices += len(shape) > 1
+            transposed = [sizes[0], *sizes[:0:-1]] if len(sizes) == 3 else sizes  # fused experts
+            if not (_fits(shape, sizes) or _fits(shape, transposed)):
+                wrong.append(_WrongShape(stored, shape, formulas, sizes))
+    return matrices, wrong
+
+
+def _describe(wrong: _WrongShape, values: Document) -> tuple[str, set[str]]:
+    """Return a sentence, and the config's keys that the shape contradicts."""
+    dimensions = zip(wrong.formulas, wrong.sizes, wrong.shape, strict=False)
+    violated = (formula for formula, size, has in dimensions if size not in (None, has))
+    keys = [key for formula in violated for key in keys_of(formula or "1")]
+    keys = [key.replace("hidden_per_head", "hidden_size") for key in keys]
+    wanted = ", ".join(str(size or "any") for size in wrong.sizes)
+    by = " and ".join(f"{key} {values[key]}" for key in dict.fromkeys(keys))
+    reason = f", by {by}" if by else ""
+    text = f"{wrong.name} is {list(wrong.shape)}, but the config gives [{wanted}]{reason}."
+    return text, set(keys)
 
 
 def uneven_lists(decoder: Decoder) -> dict[str, list[object]]:

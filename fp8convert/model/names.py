@@ -133,9 +133,9 @@ def scale_groups(names: Iterable[str]) -> Iterator[list[str]]:
     for name in names:
         parent, _, last = module_of(name).rpartition(".")
         children[parent][last] = name
-    for own in children.values():
-        for group in _groups_among(tuple(own)):
-            yield [own[last] for last in group]
+    for by_last in children.values():
+        for group in _groups_among(tuple(by_last)):
+            yield [by_last[last] for last in group]
 
 
 @lru_cache(maxsize=256)

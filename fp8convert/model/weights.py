@@ -132,13 +132,13 @@ class WeightData(NamedTuple):
     def repeat(self, grid: NDArray[Any], block: Block) -> NDArray[Any]:
         """Expand `grid` from one value per stored block to one per smaller `block`."""
         assert self.weight.scheme
-        own, (down, across) = self.weight.scheme.block, block.grid(*self.weight.values.shape)
+        stored, (down, across) = self.weight.scheme.block, block.grid(*self.weight.values.shape)
         top, left = self.weight.offset[0] // block.rows, self.weight.offset[1] // block.cols
-        if block.cols != own.cols:
-            grid = grid.repeat(across if own.cols == WHOLE else own.cols // block.cols, 1)
+        if block.cols != stored.cols:
+            grid = grid.repeat(across if stored.cols == WHOLE else stored.cols // block.cols, 1)
             grid = np.ascontiguousarray(grid[:, left : left + across])
-        if block.rows != own.rows:
-            grid = grid.repeat(down if own.rows == WHOLE else own.rows // block.rows, 0)
+        if block.rows != stored.rows:
+            grid = grid.repeat(down if stored.rows == WHOLE else stored.rows // block.rows, 0)
         return grid[top : top + down]
 
     def operands(self, dtype: Dtype, unit: Block | None = None) -> Operands:
@@ -279,6 +279,25 @@ def as_fused(tensor: Tensor, rules: Rules, others: Mapping[str, Tensor]) -> Fuse
         return Fused(
             tensor.dtype != E2M1.dtype and rules.experts.stored == "in_out", module, (last,)
         )
+    fits = _fitting_layouts(tensor, rules, others)
+    parts = tuple(rules.experts.names[place] for place in HOLDS[last])
+    fused = Fused(fits == {"in_out"}, module, parts)
+    if len(fits) != 1 or Parameter(tensor, fused=fused).shape[0] % len(parts):
+        either = len(fits) > 1
+        problem = (
+            "could be stored either way round" if either else "is not stored as its family's are"
+        )
+        raise Fp8ConvertError(
+            f"{tensor.name} {list(tensor.shape)} {problem}. Check it against the config, or give "
+            'rules with "experts": {"stored": "out_in"} for [E, out, in], or "in_out".'
+        )
+    return fused
+
+
+def _fitting_layouts(tensor: Tensor, rules: Rules, others: Mapping[str, Tensor]) -> set[str]:
+    """Return which of `out_in` and `in_out` agree with the rules, the config and the shapes."""
+    assert rules.experts
+    module, _, last = usual_name(tensor.name).rpartition(".")
     fits = {"out_in", "in_out"} if rules.experts.stored == "either" else {rules.experts.stored}
     if tensor.dtype == E2M1.dtype:  # codes are packed along the inputs
         fits = {"out_in"}
@@ -292,15 +311,4 @@ def as_fused(tensor: Tensor, rules: Rules, others: Mapping[str, Tensor]) -> Fuse
         _, a, b = down.shape
         ways = {"out_in": (2 * b, a), "in_out": (b, 2 * a)}
         fits &= {way for way, shape in ways.items() if shape == gate_up.shape[1:]}
-    parts = tuple(rules.experts.names[place] for place in HOLDS[last])
-    fused = Fused(fits == {"in_out"}, module, parts)
-    if len(fits) != 1 or Parameter(tensor, fused=fused).shape[0] % len(parts):
-        either = len(fits) > 1
-        problem = (
-            "could be stored either way round" if either else "is not stored as its family's are"
-        )
-        raise Fp8ConvertError(
-            f"{tensor.name} {list(tensor.shape)} {problem}. Check it against the config, or give "
-            'rules with "experts": {"stored": "out_in"} for [E, out, in], or "in_out".'
-        )
-    return fused
+    return fits

@@ -129,8 +129,8 @@ def self_check(backend: Backend, trusted: Backend, kernel: Kernel) -> None:
     block = kernel.block
     rows, cols = (64, 512) if block.cols == WHOLE else (block.rows + 3, block.cols * 8)
     for width in cols, cols + (block.cols if kernel.element.packed else 5):
-        ours, right = (_results(one, kernel, rows, width) for one in (backend, trusted))
-        for what, got in ours.items():
+        found, right = (_results(each, kernel, rows, width) for each in (backend, trusted))
+        for what, got in found.items():
             if len(wrong := np.argwhere(got != right[what])):
                 at = tuple(wrong[0].tolist())
                 task = "dequantizing" if kernel.inverse else kernel.arithmetic.formula

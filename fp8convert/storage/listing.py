@@ -161,18 +161,25 @@ def _weights_at_stake(
     if entry == INDEX and shadowed_index(files, shards):
         why = "transformers loads it, while serving engines load the shards that the index names"
         at_stake[SINGLE_SHARD] = why, f"To convert that file alone, add --leave-out {INDEX}."
+    for name in _unlisted_shards(files, shards, others):
+        why = "the weights that loaders read have none of its tensors"
+        at_stake.setdefault(name, (why, f"If they belong, list them in {INDEX}."))
+    return at_stake
+
+
+def _unlisted_shards(files: Files, shards: Shards, others: Sequence[Part]) -> Iterator[str]:
+    """Yield the files that are named like another copy of the weights, but hold other tensors."""
     copies = (part.name for part in others if part.why == ANOTHER_COPY and "/" not in part.name)
     names = [n for n in copies if n.startswith("model") and n.endswith(".safetensors")]
     size = sum(files.sizes[name] for name in names)
-    if names and not has_size_of(size, sum(files.sizes[name] for name in shards)):
-        known = {tensor.name for tensors in shards.values() for tensor in tensors}
-        for name in names:
-            with suppress(BrokenCheckpoint):  # then no loader reads it either
-                held = [tensor.name for tensor in files.header(name)]
-                if held and known.isdisjoint(held):
-                    why = "the weights that loaders read have none of its tensors"
-                    at_stake.setdefault(name, (why, f"If they belong, list them in {INDEX}."))
-    return at_stake
+    if not names or has_size_of(size, sum(files.sizes[name] for name in shards)):
+        return
+    known = {tensor.name for tensors in shards.values() for tensor in tensors}
+    for name in names:
+        with suppress(BrokenCheckpoint):  # then no loader reads it either
+            held = [tensor.name for tensor in files.header(name)]
+            if held and known.isdisjoint(held):
+                yield name
 
 
 def _leave_tensors_out(
@@ -194,12 +201,12 @@ def _warnings(files: Files, damaged: Sequence[BadFile]) -> Iterator[str]:
             f"The source has no {CONFIG}, so the output's config holds only quantization_config. "
             "Add --config-from with the model that it was tuned from."
         )
-    yield from (f"{one.text} {_FETCH}" for one in damaged if not one.needed)
+    yield from (f"{file.text} {_FETCH}" for file in damaged if not file.needed)
 
 
 def refuse_placeholders(source: Listing) -> None:
     """Fail if a needed side file is empty or an LFS pointer, as the output would not load."""
-    if damage := next((one for one in source.placeholders if one.needed), None):
+    if damage := next((file for file in source.placeholders if file.needed), None):
         without = f"To convert without it, add --leave-out {quote(damage.name)}."
         raise Fp8ConvertError(f"In {source.origin.name}, {damage.text} {_FETCH} {without}")
 

@@ -102,9 +102,9 @@ class Writer:
 def check_replaceable(path: Path) -> None:
     """Fail unless `replace_file` may write here. A rename would ignore that a file is read-only."""
     with explained(f"write {path}"):
-        for one in filter(Path.exists, (path, path.parent)):
-            if not (one.stat().st_mode & 0o222 and os.access(one, os.W_OK)):
-                raise Fp8ConvertError(f"{one} is read-only. Make it writable, then run again.")
+        for place in filter(Path.exists, (path, path.parent)):
+            if not (place.stat().st_mode & 0o222 and os.access(place, os.W_OK)):
+                raise Fp8ConvertError(f"{place} is read-only. Make it writable, then run again.")
     Writer(path, 0).close()
 
 

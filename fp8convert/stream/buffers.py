@@ -1,9 +1,7 @@
 """The memory budget: the thread count, each thread's buffer, and the tiles that fit in it."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
@@ -19,6 +17,7 @@ from fp8convert.model.weights import Weight, WeightData, aligned_block
 from fp8convert.quant.backend import Backend
 from fp8convert.quant.dtypes import Bits
 from fp8convert.quant.schemes import CHANNEL, Block
+from fp8convert.storage.cgroups import core_limits
 from fp8convert.storage.files import Reader, Sink
 from fp8convert.storage.matrix import Matrix
 
@@ -56,14 +55,11 @@ def parse_limits(threads: int | None, max_memory: int | str | None) -> Limits:
     return Limits(threads, memory)
 
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+def usable_cores(root: Path = Path("/")) -> int:
     """Return the number of cores that the process may use, capped by any container quota."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # no such file, or a quota of "max"
-        quota, period = map(int, (cgroup / "cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
+    return min([cores, *core_limits(root)])
 
 
 def make_budget(

@@ -163,13 +163,8 @@ class Requirements:
 
     @classmethod
     def of(cls, outputs: Sequence[OutputFile]) -> "Requirements":
-        # Keep one job per kind: they need the same, and there may be a million jobs.
-        kinds = {
-            job.kind: job
-            for out in outputs
-            for job in out.jobs
-            if job.source.scheme or job.target.scheme
-        }
+        jobs = (job for output in outputs for job in output.kinds_of_job)
+        kinds = {job.kind: job for job in jobs if job.source.scheme or job.target.scheme}
         return cls(
             {kernel for job in kinds.values() for kernel in job.kernels},
             [tiling_of(job) for job in kinds.values()],
@@ -206,7 +201,7 @@ class Machine:
         def task(output: OutputFile) -> Task:
             recorder = Recorder()
             return Task(
-                strips_of(output.jobs, self.budget, recorder),
+                strips_of(output.make_jobs(), self.budget, recorder),
                 partial(target.open, output, recorder),
                 output.known,
                 output.sources,

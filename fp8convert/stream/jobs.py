@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from itertools import chain
 from typing import Any, NamedTuple, cast
 
 from fp8convert.model.weights import Weight
@@ -71,10 +70,18 @@ def can_keep_codes(source: Weight, target: Scheme, group: ScaleGroup = ()) -> bo
     if not source.scheme or source.scheme.element != target.element:
         return False
     sides = zip(source.aligned_block(target.block.unit), target.block, strict=True)
-    return all(theirs in (WHOLE, ours) for theirs, ours in sides)
+    return all(stored in (WHOLE, wanted) for stored, wanted in sides)
 
 
 Known = Iterable[tuple[int, bytes]]  # offsets and bytes: a header, or all of a JSON file
+
+
+class _Survey(NamedTuple):
+    """What must be known of a file's jobs before they run."""
+
+    kinds: list[Job]  # a job for each set of kernels and buffers
+    sources: list[str]
+    source_bytes: int
 
 
 @dataclass(frozen=True)
@@ -105,24 +112,39 @@ class OutputFile:
             deque(self.known, 0)
         return self._digest[0]
 
-    @cached_property
+    @property
     def jobs(self) -> tuple[Job, ...]:
+        """Made anew each time, as they would take more memory than all the rest of a plan."""
         return tuple(self.make_jobs())
 
     @cached_property
+    def _survey(self) -> _Survey:
+        kinds, files, groups_files, size = {}, {}, {}, 0
+        for job in self.make_jobs():
+            kinds[job.kind] = job
+            size += job.size
+            for part in job.source.parts:
+                files[part.file] = True
+            for weight, _ in job.group:
+                for part in weight.parts:
+                    groups_files[part.file] = True
+        return _Survey(list(kinds.values()), list(files | groups_files), size)
+
+    @property
+    def kinds_of_job(self) -> list[Job]:
+        return self._survey.kinds
+
+    @property
     def source_bytes(self) -> int:
-        return sum(job.size for job in self.jobs)
+        return self._survey.source_bytes
 
     @property
     def is_shard(self) -> bool:
         return bool(SHARD.fullmatch(self.name))
 
-    @cached_property
+    @property
     def sources(self) -> list[str]:
-        members = (weight for job in self.jobs for weight, _ in job.group)
-        weights = chain((job.source for job in self.jobs), members)
-        files = (part.file for weight in weights for part in weight.parts)
-        return list(dict.fromkeys(files))
+        return self._survey.sources
 
     def detached(self) -> "OutputFile":
         """Return a copy that refers to nothing else in the plan, for another process."""

@@ -4,8 +4,7 @@ import heapq
 import json
 import math
 from dataclasses import dataclass
-from functools import cached_property
-from threading import Lock
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 from fp8convert.messages import percent
@@ -97,60 +96,61 @@ class Totals(NamedTuple):
         )
 
 
+class WeightStats:
+    """What the strips of one weight have found so far. Any thread may add to it."""
+
+    __slots__ = "floor", "is_alive", "is_changed", "name", "rows", "source", "strips"
+
+    def __init__(self, job: Job) -> None:
+        self.name, self.rows = job.target.name, job.source.values.rows
+        self.source, self.floor = job.source.tensor, dead_below(job.target.scheme)
+        self.is_alive = job.source.scheme is not None  # only floats are judged
+        self.is_changed = False
+        self.strips: list[Stats] = []
+
+    def add(self, stats: Stats) -> None:
+        self.strips.append(stats)
+        if stats.largest > self.floor:
+            self.is_alive = True
+        if not stats.exact:
+            self.is_changed = True
+
+
 class Recorder:
-    """Collects the stats of one output file's strips, from any thread."""
+    """Collects the stats of one output file's strips."""
 
     def __init__(self) -> None:
-        self._lock = Lock()
-        self._jobs: list[Job] = []
-        self._by_weight: dict[str, Stats] = {}
-        self.exact = True  # so far
+        self._weights: list[WeightStats] = []
+        self.exact = True  # no kept tensor has been rounded
 
-    def expect(self, job: Job) -> None:
-        """Name a job, before its strips add their stats."""
-        self._jobs.append(job)
-
-    def add(self, job: Job, stats: Stats) -> None:
-        with self._lock:
-            known = self._by_weight.get(job.target.name)
-            self._by_weight[job.target.name] = known.merge(stats) if known else stats
-        if not stats.exact:
-            self.exact = False
-
-    def is_changed(self, job: Job) -> bool:
-        return not self._by_weight.get(job.target.name, Stats()).exact
-
-    def is_alive(self, job: Job) -> bool:
-        known = self._by_weight.get(job.target.name)
-        return known is not None and known.largest > dead_below(job.target.scheme)
+    def start(self, job: Job) -> WeightStats:
+        self._weights.append(weight := WeightStats(job))
+        return weight
 
     @cached_property
     def totals(self) -> Totals:
         """The file's totals. Read this only after every strip has run."""
-        each, errors, changed, dead = [], [], [], []
-        for job in self._jobs:
-            if stats := self._by_weight.pop(job.target.name, None):
-                factor = _rows_per_sampled(job.source.values.rows)
-                each.append((stats.error * factor, stats.norm * factor, stats.largest))
-                if not stats.exact:
-                    changed.append(job.target.name)
-                if stats.error:
-                    errors.append((_rounded(stats.relative_error), job.target.name))
-                if not job.source.scheme and stats.largest <= dead_below(job.target.scheme):
-                    dead.append(job.source.tensor)
-        error, norm, largest = zip((0.0, 0.0, 0.0), *each, strict=True)
+        weights, self._weights = [weight for weight in self._weights if weight.strips], []
+        sums, errors = [(0.0, 0.0, 0.0)], []
+        for weight in weights:
+            stats = reduce(Stats.merge, weight.strips)
+            rows_per_sampled = weight.rows / -(-weight.rows // SAMPLE_STEP)
+            sums.append(
+                (stats.error * rows_per_sampled, stats.norm * rows_per_sampled, stats.largest)
+            )
+            if stats.error:
+                errors.append((_rounded(stats.relative_error), weight.name))
+        error, norm, largest = zip(*sums, strict=True)
+        changed = [weight.name for weight in weights if weight.is_changed]
+        dead = [weight.source for weight in weights if not weight.is_alive]
         dead.sort(key=lambda tensor: (len(tensor.file), tensor.file, tensor.offset))
         return Totals(
-            Stats(math.fsum(error), math.fsum(norm), max(largest), self.exact),
+            Stats(math.fsum(error), math.fsum(norm), max(largest), self.exact and not changed),
             tuple(heapq.nlargest(_MOST_WORST, errors)),
             tuple(tensor.name for tensor in dead),
             len(changed),
             tuple(heapq.nsmallest(_MOST_WORST, changed)),
         )
-
-
-def _rows_per_sampled(rows: int) -> float:
-    return rows / -(-rows // SAMPLE_STEP)
 
 
 def dead_below(scheme: Scheme | None) -> float:

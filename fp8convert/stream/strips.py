@@ -22,7 +22,7 @@ from fp8convert.stream.recode import (
     recode,
     side_of,
 )
-from fp8convert.stream.stats import SAMPLE_STEP, Recorder, Stats, dead_below
+from fp8convert.stream.stats import SAMPLE_STEP, Recorder, Stats, WeightStats
 
 
 class CopyStrip(NamedTuple):
@@ -47,7 +47,7 @@ class CopyStrip(NamedTuple):
 
 class RecodeStrip(NamedTuple):
     job: Job  # of one tile
-    recorder: Recorder
+    stats: WeightStats
     first_row: int  # of the tile, in its weight
     amax: SharedAmax | None
 
@@ -70,11 +70,27 @@ class RecodeStrip(NamedTuple):
         if target.scales is not None and not math.isfinite(target.largest_scale):
             check_finite(source, dtype)
         _refuse_outlier(job.source, target)
-        self.recorder.add(job, _measure(job, source, target, self.recorder, self.first_row, exact))
+        self.stats.add(self._measure(source, target, exact))
         # The pieces of a block that is larger than a tile all write its scale, with the same value.
         for matrix, bits in zip(writes, arrays, strict=True):
             if matrix.offset >= 0:  # a table's shared scale may lie in another file
                 matrix.write(work.sink, bits)
+
+    def _measure(self, source: WeightData, target: WeightData, exact: bool) -> Stats:
+        job, known, first_row, _ = self
+        dtype, rows = job.dtype, slice(-first_row % SAMPLE_STEP, None, SAMPLE_STEP)
+        assert dtype is not None
+        a, b = source, target
+        if source.scales is None and job.target.values.packed and len(source.values) > SAMPLE_STEP:
+            a, b, rows = a.rows(rows), b.rows(rows), slice(0, None, 1)  # to widen fewer scales
+        error, norm, largest = sample_error(side_of(a, dtype), side_of(b, dtype), rows)
+        rounded = job.source.values.itemsize > source.values.itemsize  # by `in_dtype`
+        if largest <= known.floor and not known.is_alive:
+            largest = dtype.amax(source.values)
+            exact = not (largest or rounded)  # zeros stay zeros
+        if not (exact or error or rounded or known.is_changed):  # a sample is no proof
+            exact = not measurer()(side_of(source, dtype), side_of(target, dtype)).differing
+        return Stats(error, norm, largest, exact)
 
 
 def _refuse_outlier(source: Weight, target: WeightData) -> None:
@@ -85,32 +101,6 @@ def _refuse_outlier(source: Weight, target: WeightData) -> None:
             f"the others under its scale would be lost. To leave it unquantized, add --keep "
             f"{quote(name)}. If training diverged, convert an earlier checkpoint."
         )
-
-
-def _measure(
-    job: Job,
-    source: WeightData,
-    target: WeightData,
-    recorder: Recorder,
-    first_row: int,
-    exact: bool,
-) -> Stats:
-    dtype, rows = job.dtype, slice(-first_row % SAMPLE_STEP, None, SAMPLE_STEP)
-    assert dtype is not None
-    sampled = source, target
-    if source.scales is None and target.weight.values.packed and len(source.values) > SAMPLE_STEP:
-        sampled = source.rows(rows), target.rows(rows)  # so that fewer scales are widened
-        rows = slice(0, None, 1)
-    sides = side_of(sampled[0], dtype), side_of(sampled[1], dtype)
-    error, norm, largest = sample_error(*sides, rows)
-    rounded = job.source.values.itemsize > source.values.itemsize  # by `in_dtype`
-    may_be_dead = source.scales is None and largest <= dead_below(job.target.scheme)
-    if may_be_dead and not recorder.is_alive(job):
-        largest = dtype.amax(source.values)
-        exact = not (largest or rounded)  # zeros stay zeros
-    if not (exact or error or rounded or recorder.is_changed(job)):  # a sample is no proof
-        exact = not measurer()(side_of(source, dtype), side_of(target, dtype)).differing
-    return Stats(error, norm, largest, exact)
 
 
 def tiling_of(job: Job) -> Tiling:
@@ -127,19 +117,20 @@ def tiling_of(job: Job) -> Tiling:
 def strips_of(jobs: Iterable[Job], budget: Budget, recorder: Recorder) -> Iterator[Strip]:
     groups = GroupPeaks(budget)
     for job in jobs:
-        recorder.expect(job)
         yield from _cut(job, budget, recorder, groups)
 
 
 def _cut(job: Job, budget: Budget, recorder: Recorder, groups: GroupPeaks) -> Iterator[Strip]:
-    def strip(tile: Tile, amax: SharedAmax | None = None) -> Strip:
-        return RecodeStrip(job.tile(tile), recorder, tile.row, amax)
+    tiles, scheme = tiling_of(job).tiles(budget), job.target.scheme
+    if job.dtype is None or not (scheme or job.source.scheme):
+        return (CopyStrip(job.tile(tile), recorder) for tile in tiles)
+    stats = recorder.start(job)
 
-    tiles = tiling_of(job).tiles(budget)
-    if job.group and job.target.scheme:
-        return groups.strips(job.group, job.target.scheme, job.keep_codes, tiles, strip)
-    if job.dtype is not None and job.target.scheme:
-        return with_amax(job.source, job.dtype, job.target.scheme.block, tiles, strip)
-    if job.source.scheme:
+    def strip(tile: Tile, amax: SharedAmax | None = None) -> Strip:
+        return RecodeStrip(job.tile(tile), stats, tile.row, amax)
+
+    if not scheme:
         return map(strip, tiles)
-    return (CopyStrip(job.tile(tile), recorder) for tile in tiles)
+    if job.group:
+        return groups.strips(job.group, scheme, job.keep_codes, tiles, strip)
+    return with_amax(job.source, job.dtype, scheme.block, tiles, strip)

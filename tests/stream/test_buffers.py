@@ -39,7 +39,9 @@ def test_tiles_cover_any_weight_within_any_budget(shape, block, cost, transposin
 def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, quota, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     if quota:
-        (tmp_path / "cpu.max").write_text(quota)
+        for name, text in {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": quota}.items():
+            (tmp_path / name).parent.mkdir(parents=True)
+            (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == cores
 
 
