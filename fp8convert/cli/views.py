@@ -12,6 +12,7 @@ from fp8convert.cli.tables import Row
 from fp8convert.messages import (
     counted,
     format_size,
+    listed,
     percent,
     printable,
     some,
@@ -50,6 +51,10 @@ def _sizes(before: int, after: int) -> str:
 
 
 def _encoding(result: fp8convert.ConvertResult | fp8convert.PlanResult) -> str:
+    has_groups = result.scheme not in SCHEMES and not result.experts
+    if has_groups or len(result.schemes) > 1 + bool(result.experts):
+        names = (f"{name} blocks" if name not in SCHEMES else name for name in result.schemes)
+        return f"{listed(list(names), 'and')}, recipe {result.recipe}, as {result.format}"
     (rows, cols), only = result.block, result.scheme not in SCHEMES
     scheme = SCHEMES[result.experts if only and result.experts else result.scheme]
     groups = f"in {rows}x{cols} blocks" if cols > 0 else f"per {scheme.name}"
@@ -144,7 +149,10 @@ def plan(result: fp8convert.PlanResult, tp: int | None = None) -> None:
     by_reason = defaultdict[str, list[Row]](list)
     for group in result.groups:
         sizes = format_size(group.source_bytes), format_size(group.output_bytes)
-        title = f"{group.action}{' (a GUESS)' * group.guess}: {group.reason}"
+        action = group.action
+        if group.scheme and len(result.schemes) > 1:
+            action += f" to {group.scheme}"
+        title = f"{action}{' (a GUESS)' if group.guess else ''}: {group.reason}"
         by_reason[title].append((f"  {group.name}", f"{group.count:,}", *sizes))
     print()
     rows = (row for title, alike in by_reason.items() for row in (title, *alike))

@@ -54,13 +54,10 @@ def without_aliases(given: dict[str, Any], can_calibrate: bool) -> dict[str, Any
     return options
 
 
-def given_in(options: Mapping[str, Any]) -> frozenset[str]:
-    """Return the names of the options that were given, and `peer` if one is another tool's."""
-    given = {key for key, value in options.items() if value and value != "auto"}
+def is_for_peer(options: Mapping[str, Any]) -> bool:
+    """Return whether the scheme or the recipe is another tool's, which names an output."""
     recipes = names_in_recipe(options.get("recipe") or DEFAULT_RECIPE)
-    if _PRESET in given or not _OUR_RECIPES.issuperset(recipes):
-        given.add("peer")
-    return frozenset(given)
+    return _PRESET in options or not _OUR_RECIPES.issuperset(recipes)
 
 
 def _refuse_for_experts(flag: str, alias: Alias) -> None:

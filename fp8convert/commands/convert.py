@@ -2,22 +2,21 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import measured_adapter
 from fp8convert.commands.options import Options, takes
-from fp8convert.commands.prepare import prepare, shared_fields
+from fp8convert.commands.prepare import prepare, prepare_dequantizing, shared_fields
 from fp8convert.commands.upload import UploadResult, open_repo
 from fp8convert.commands.upload import upload as upload_folder
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.lora.survival import MergedAdapter
 from fp8convert.messages import Progress, some
 from fp8convert.output.commit import RunOptions, write_output
-from fp8convert.output.existing import unfinished_format
-from fp8convert.planning.choices import BEGUN
+from fp8convert.output.existing import unfinished_choices
+from fp8convert.planning.request import Template
 from fp8convert.storage.documents import Document
 from fp8convert.stream.stats import AddedError, dead_below
 
@@ -54,6 +53,7 @@ class ConvertResult:
     upload: UploadResult | None = None
     requantized: bool = False
     experts: str | None = None  # the routed experts' own scheme
+    schemes: tuple[str, ...] = ()  # all that the output has; blocks are named by their size
     error: AddedError | None = None  # None for a rank that did not commit
     lora: MergedAdapter | None = None
     dry_run: bool = False
@@ -85,36 +85,7 @@ def convert(
         src: A folder, a .safetensors file, or a Hub id with an optional `@revision`. The folder
             may also be a trainer's checkpoint.
         dst: A new or empty folder, or the output of an earlier conversion.
-        lora: A PEFT adapter, as a folder or a Hub id, to merge into the source.
-        config_from: The model whose config and tokenizer the source takes.
-        leave_out: Globs of files or tensors to read the source without.
-        requantize: Take a quantized source. Options that are not given follow the source.
-        recipe: A name from `recipes()`. By default `ue8m0`, or what `like` suggests.
-        scheme: `block` (the default), `channel`, `tensor`, `mx`, `mxfp4` or `nvfp4`; or `bf16`,
-            to quantize only the experts. Also `mxfp8`, or a preset such as `FP8_DYNAMIC`.
-        experts: Another of those schemes, for the routed experts.
-        block: `auto`, or a size such as `128x128` or `(128, 128)`.
-        scale_dtype: `fp32`, `bf16` or `e8m0`. By default the recipe's own.
-        format: `fp8`, `compressed-tensors` or `modelopt`. By default the family's, which no
-            engine misreads.
-        engine: The engine that must load the output. It decides where engines disagree.
-        keep: Globs or `re:` patterns for weights to leave as they are. These win over `quantize`.
-        ignore: llm-compressor's name for `keep`.
-        quantize: Patterns for weights to quantize beyond the default ones.
-        rules: A JSON file of rules for the model's family, or its contents.
-        like: An FP8 checkpoint whose tensors, block, scales and config to follow.
-        like_base: The bf16 source of `like`, from which its recipe is found.
-        restore_mtp: Copy multi-token-prediction layers that the source lacks from `like`.
-        kv_cache: `dynamic`, or `static` with one of the next two.
-        kv_scales: A JSON file or a checkpoint that holds the cache's scales.
-        kv_text: A text file on which to calibrate them.
-        activations: `dynamic`, or `static` to calibrate a scale for each layer's inputs. By
-            default `dynamic`, or as `like` has them. Without a `scheme`, `static` takes `tensor`.
-        calibration_text: A text, or JSON Lines of chats, for those scales and a static cache's.
-            By default a built-in text.
-        round_to_bf16: Round fp32 tensors to bf16 first.
-        max_shard_size: Reshard, to files of at most this size, such as `5GB`.
-        base_model: The Hub id that the model card names as its base.
+        {options}
         device: `auto`, `cpu`, `cuda`, `cuda:0,1` or `reference`. All give the same bytes, but
             for calibrated scales: a calibration runs on the CPU unless this names a GPU.
         threads: At most this many. By default, one for each core that the process may use.
@@ -139,18 +110,25 @@ def convert(
         raise Fp8ConvertError("--public needs --upload. Add it, with the repo.")
     if upload:
         open_repo(upload)
-    options = _as_begun(src, options, how)
+    earlier = None if how.overwrite else unfinished_choices(how.folder)
+    begun = Template(format=earlier["format"]) if earlier and earlier.get("format") else None
     if dry_run:
         from fp8convert.commands.dry_run import dry_run_of
 
-        return ConvertResult(**dry_run_of(src, dst, options, how, report))
+        return ConvertResult(**dry_run_of(src, dst, options, begun, how, report))
     conversion, files = prepare(
-        src, options, download=download, calibrate=True, device=how.device, report=report
+        src,
+        options,
+        download=download,
+        begun=begun,
+        calibrate=True,
+        device=how.device,
+        report=report,
     )
     outcome = write_output(conversion.plan, files, how, report)
 
     if outcome.dead:
-        floor = dead_below(conversion.choices.scheme)
+        floor = dead_below(conversion.settings.main.scheme)
         text = f"Nothing in these weights is above {floor:g}, so they may be dead or untrained"
         report.note(f"{text}: {some(outcome.dead)}.")
     adapter = measured_adapter(conversion, how.folder, outcome, report)
@@ -177,17 +155,6 @@ def convert(
         lora=adapter,
         error=outcome.error,
     )
-
-
-def _as_begun(src: PathLike, options: Options, how: RunOptions) -> Options:
-    """An unfinished run ends in the format that it began in, whatever the default is now."""
-    begun = None if how.overwrite or options.get("format") else unfinished_format(how.folder)
-    if not begun:
-        return options
-    with suppress(Fp8ConvertError):  # today's default may be to refuse
-        if prepare(src, options)[0].choices.format == begun:
-            return options
-    return cast(Options, options | {"format": begun, BEGUN: True})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,7 +193,7 @@ def dequantize(
     report = Progress(progress)
     how = RunOptions.parse(dst, device, threads, max_memory, overwrite)
     options = Options(lora=lora, leave_out=leave_out, rules=rules, max_shard_size=max_shard_size)
-    conversion, files = prepare(src, options, download=download, dequantize=True)
+    conversion, files = prepare_dequantizing(src, options, download)
     plan, stored = conversion.plan, conversion.source.unmerged
     outcome = write_output(plan, files, how, report)
     adapter = measured_adapter(conversion, how.folder, outcome, report)

@@ -8,19 +8,23 @@ from fp8convert.commands.options import Options, parse_sizes
 from fp8convert.commands.plan import plan_result
 from fp8convert.commands.prepare import prepare, shared_fields
 from fp8convert.evaluate import check_installed
-from fp8convert.formats.config import STATIC
 from fp8convert.messages import Progress
 from fp8convert.output.commit import RunOptions
 from fp8convert.output.dry_run import check_output
+from fp8convert.planning.request import Template
 
 
 def dry_run_of(
-    src: PathLike, dst: PathLike, options: Options, how: RunOptions, report: Progress
+    src: PathLike,
+    dst: PathLike,
+    options: Options,
+    begun: Template | None,
+    how: RunOptions,
+    report: Progress,
 ) -> dict[str, Any]:
     """Return the fields of `convert`'s result. No weight is read or downloaded."""
-    conversion, files = prepare(src, options)
-    choices = conversion.choices
-    calibrates = choices.static_inputs or (choices.kv_cache == STATIC and not choices.kv_scales)
+    conversion, files = prepare(src, options, begun=begun)
+    calibrates = conversion.settings.calibrates
     if calibrates:
         check_installed()
     workers = check_output(conversion.plan, files, how, whole=not calibrates).workers

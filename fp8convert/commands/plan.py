@@ -32,6 +32,7 @@ class PlannedTensor:
     guess: bool  # no rule for this family decided it
     source_bytes: int
     output_bytes: int
+    scheme: str | None = None  # if it is quantized; blocks are named by their size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,7 @@ class PlannedGroup:
     guess: bool
     source_bytes: int
     output_bytes: int
+    scheme: str | None = None  # if it is quantized; blocks are named by their size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,7 @@ class PlanResult:
     tensors: tuple[PlannedTensor, ...]
     requantized: bool = False
     experts: str | None = None  # the routed experts' own scheme
+    schemes: tuple[str, ...] = ()  # all that the output has
     lora: MergedAdapter | None = None
     account: tuple[Part, ...] = ()  # the input's files, and the tensors and keys not listed above
 
@@ -112,11 +115,12 @@ def _tensors(conversion: Conversion) -> Iterator[PlannedTensor]:
                 size += output.size
         tensor, action = decision.tensor, "quantize" if decision.quantize else "keep"
         before = tensor.size
-        if scales := stored.scales.get(tensor.name):
+        if scales := stored.parameter(tensor).scales:
             tensor = stored.tensors[tensor.name]
             action = "requantize" if decision.quantize else "dequantize"
             before = tensor.size + scales.size
-        yield PlannedTensor(*tensor[:3], action, decision.why, decision.guess, before, size)
+        scheme = decision.group.label if decision.group else None
+        yield PlannedTensor(*tensor[:3], action, decision.why, decision.guess, before, size, scheme)
     for tensor in conversion.dropped:
         why = "a scale of another KV cache" if KV_TENSOR.search(tensor.name) else "a static scale"
         yield PlannedTensor(*tensor[:3], "drop", why, False, tensor.size, 0)
@@ -126,9 +130,10 @@ def _tensors(conversion: Conversion) -> Iterator[PlannedTensor]:
 
 
 def _groups(tensors: Iterable[PlannedTensor]) -> tuple[PlannedGroup, ...]:
-    kinds = defaultdict[tuple[str, str, str, bool], list[PlannedTensor]](list)
+    kinds = defaultdict[tuple[str, str, str, bool, str | None], list[PlannedTensor]](list)
     for tensor in tensors:
-        kinds[template_of(tensor.name), tensor.action, tensor.reason, tensor.guess].append(tensor)
+        key = template_of(tensor.name), tensor.action, tensor.reason, tensor.guess, tensor.scheme
+        kinds[key].append(tensor)
     groups = [
         PlannedGroup(
             name=name if len(members) > 1 else members[0].name,
@@ -136,10 +141,11 @@ def _groups(tensors: Iterable[PlannedTensor]) -> tuple[PlannedGroup, ...]:
             action=action,
             reason=reason,
             guess=guess,
+            scheme=scheme,
             source_bytes=sum(member.source_bytes for member in members),
             output_bytes=sum(member.output_bytes for member in members),
         )
-        for (name, action, reason, guess), members in kinds.items()
+        for (name, action, reason, guess, scheme), members in kinds.items()
     ]
     groups.sort(key=lambda group: (group.action not in ("quantize", "requantize"), group.name))
     return tuple(groups)

@@ -1,41 +1,32 @@
-"""Open the files that the planner needs, and plan."""
+"""Open the files that the request names, plan, and calibrate."""
 
-from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fp8convert.arguments import PathLike
-from fp8convert.commands.options import (
-    Options,
-    as_patterns,
-    asked_dtype,
-    asked_experts,
-    asked_scheme,
-    checked_recipe,
-    parse_choices,
-)
 from fp8convert.commands.planned import checked
+from fp8convert.commands.request import parse_request
 from fp8convert.commands.sources import read_source
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
 from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in, read_text
-from fp8convert.formats import FORMATS, PARAMS, format_of, has_static_form
+from fp8convert.formats import FORMATS, PARAMS, format_of
 from fp8convert.formats.checkpoint import Checkpoint, read_checkpoint, sample_scales
-from fp8convert.formats.config import STATIC
 from fp8convert.formats.vendors import MISTRAL
 from fp8convert.lora.adapter import Adapter
 from fp8convert.lora.listing import merged_listing
 from fp8convert.messages import Note, Progress
-from fp8convert.planning import like
-from fp8convert.planning.choices import Choices, TextOrigin, with_schemes
 from fp8convert.planning.input_scales import groups_to_calibrate
-from fp8convert.planning.planner import Conversion, plan_conversion
+from fp8convert.planning.like import fault_of_reference
+from fp8convert.planning.planner import Conversion, Inputs, plan_conversion, plan_dequantizing
+from fp8convert.planning.request import Options, Request, Template, TextOrigin
+from fp8convert.planning.settings import StaticScales
+from fp8convert.planning.templates import RECIPES_KEY, Followed, Templates, followed
+from fp8convert.planning.verdicts import judged
 from fp8convert.quant.devices import Device
-from fp8convert.quant.dtypes import ScaleDtype
-from fp8convert.quant.recipes import DEFAULT_RECIPE
-from fp8convert.quant.schemes import BLOCK_FP8, SCHEMES, are_powers_of_two, parse_scheme
 from fp8convert.storage.account import settle
-from fp8convert.storage.listing import Listing
 from fp8convert.storage.sources import JoinedFiles, locate
 
 _CPU = Device("cpu")
@@ -46,86 +37,95 @@ def prepare(
     options: Options,
     *,
     download: bool = False,
+    begun: Template | None = None,
     calibrate: bool = False,
-    dequantize: bool = False,
     device: Device = _CPU,
     report: Progress | None = None,
 ) -> tuple[Conversion, JoinedFiles]:
     """`device` and `report` are for the calibration."""
-    choices, files, notes = parse_choices(options), JoinedFiles(), list[Note]()
-    text = _calibration_text(options)
-    notes += text.notes if text else ()
-    globs = tuple(sorted(set(as_patterns(options.get("leave_out", ())))))
-    listing = read_source(src, download, options.get("config_from"), globs, choices.restore_mtp)
-    if (lora := options.get("lora")) is None:
-        source = base = read_checkpoint(_settled(listing, globs), choices.rules)
-    else:
-        base, adapter = read_checkpoint(listing, choices.rules), Adapter(lora, download, globs)
-        source = read_checkpoint(_settled(merged_listing(base, adapter), globs), choices.rules)
-        choices = replace(choices, lora=adapter.files.origin)
-    files.add(source.listing)
-    choices = replace(choices, dequantize=dequantize)
-    path = options.get("like")
-    reference = read_checkpoint(files.add(locate(path)), choices.rules) if path else None
-    followed = reference or (base if options.get("requantize") and base.quantized else None)
-    if _needs_static_scheme(options, choices, followed):
-        options = options | {"scheme": "tensor"}
-        recipe, tensor = options.get("recipe") or DEFAULT_RECIPE, SCHEMES["tensor"]
-        choices = with_schemes(
-            choices, recipe, tensor, asked_experts(options), asked_dtype(options)
-        )
-        notes.append(Note("The scheme is tensor, since blocks have no static activations."))
-    if reference:
-        choices, found = follow(reference, options, choices, files)
-        notes += found
-    if options.get("requantize") and base.quantized:
-        choices, found = _requantizing(base, options, choices)
-        notes += found
-    elif options.get("requantize"):
+    text, files = _calibration_text(options), JoinedFiles()
+    request = parse_request(options, TextOrigin(text.name, text.digest) if text else None)
+    inputs = _opened(src, options, request, files, download)
+    base, notes = inputs.source.unmerged, list(text.notes if text else ())
+    reference = source = None
+    if path := options.get("like"):
+        model = read_checkpoint(files.add(locate(path)), request.rules)
+        reference = reference_template(model, options, request, files)
+    if request.requantize and base.quantized:
+        base.refuse_faults()
+        source = followed(base, partial(sample_scales, base.files))
+    elif request.requantize:
         notes.append(Note("The source is not quantized, so --requantize changes nothing."))
-    documents = {}
-    if dequantize and format_of(base.quantization) is FORMATS[MISTRAL]:
-        documents[PARAMS] = source.files.document(PARAMS)
-        del documents[PARAMS]["quantization"]
-        advice = (
-            "Mistral's loaders find only shards named consolidated*.safetensors, so rename these."
-        )
-        notes.append(Note(advice, warning=True))
-    of_cache = choices.kv_cache == STATIC and choices.kv_scales is None
-    if text and choices.static_inputs:
-        choices = replace(choices, calibration_text=TextOrigin(text.name, text.digest))
-    elif text and not of_cache:
+    inputs = inputs._replace(
+        templates=Templates(begun=begun, reference=reference, source=source),
+        notes=notes,
+        scales=StaticScales(kv=request.kv_scales),
+    )
+    conversion = plan_conversion(request, inputs)
+    if text and not conversion.settings.calibrates:
         raise Fp8ConvertError(
             "--calibration-text is for --activations static, or for --kv-cache static without "
             "--kv-scales. Add one of those."
         )
-    conversion = plan_conversion(source, checked_recipe(choices, options), notes, documents)
-    conversion = checked(conversion, files)
-    if calibrate and (of_cache or choices.static_inputs):  # it is slow, so it follows every check
-        check_installed()
-        from fp8convert.evaluate import calibration
-
-        report = report or Progress(False)
-        scales = calibration.calibrate(
-            files,
-            source,
-            text or built_in(FOR_CALIBRATION),
-            kv_cache=of_cache,
-            inputs=groups_to_calibrate(conversion.decisions, conversion.choices),
-            device=calibration.device_for(device, report),
-            report=report,
-        )
-        notes += scales.notes
-        if choices.static_inputs:
-            choices = replace(choices, input_scales=scales.input_scales)
-            notes += calibration.text_notes(scales)
-        choices = replace(choices, kv_scales=scales.kv_scales) if of_cache else choices
-        conversion = checked(plan_conversion(source, choices, notes), files)
+    conversion = checked(judged(conversion, inputs), files)
+    if calibrate and conversion.settings.calibrates:  # it is slow, so it follows every check
+        # Weights that the text never reaches stay in bf16, so the layout may change once more.
+        inputs = _calibrated(inputs, conversion, files, text, device, report or Progress(False))
+        conversion = checked(judged(plan_conversion(request, inputs), inputs), files)
     return conversion, files
 
 
-def _settled(listing: Listing, globs: tuple[str, ...]) -> Listing:
-    return replace(listing, account=settle(listing.account, globs), leave_out=globs)
+def prepare_dequantizing(
+    src: PathLike, options: Options, download: bool
+) -> tuple[Conversion, JoinedFiles]:
+    request, files, documents = parse_request(options), JoinedFiles(), {}
+    inputs = _opened(src, options, request, files, download)
+    if format_of(inputs.source.unmerged.quantization) is FORMATS[MISTRAL]:
+        documents[PARAMS] = inputs.source.files.document(PARAMS)
+        del documents[PARAMS]["quantization"]
+        text = (
+            "Mistral's loaders find only shards named consolidated*.safetensors, so rename these."
+        )
+        inputs = inputs._replace(notes=[Note(text, warning=True)])
+    return checked(plan_dequantizing(request, inputs, documents), files), files
+
+
+def _opened(
+    src: PathLike, options: Options, request: Request, files: JoinedFiles, download: bool
+) -> Inputs:
+    """Read the source's headers, with any adapter merged in."""
+    globs, adapter, config_from = request.leave_out, None, options.get("config_from")
+    listing = read_source(src, download, config_from, globs, request.restore_mtp, request.rules)
+    if (lora := options.get("lora")) is not None:
+        base, adapter = read_checkpoint(listing, request.rules), Adapter(lora, download, globs)
+        listing = merged_listing(base, adapter)
+    listing = replace(listing, account=settle(listing.account, globs), leave_out=globs)
+    source = read_checkpoint(listing, request.rules)
+    files.add(source.listing)
+    return Inputs(source, adapter=adapter.files.origin if adapter else None)
+
+
+def reference_template(
+    model: Checkpoint,
+    options: Mapping[str, Any],
+    request: Request,
+    files: JoinedFiles,
+    is_served: bool = False,
+) -> Followed:
+    """Describe --like's checkpoint, with its recipe if --like-base or its manifest tells that."""
+    if fault := fault_of_reference(model):
+        raise Fp8ConvertError(
+            f"{model.name} cannot be followed. {fault} Give --like another release."
+        )
+    recorded, sample = model.listing.recorded or {}, partial(sample_scales, files)
+    if options.get("like_base") and not request.rest.recipe:
+        from fp8convert.compare.explanations import identify
+
+        base = read_checkpoint(files.add(locate(options["like_base"])), request.rules)
+        return followed(model, sample, *identify(files, base, model))
+    if "recipe" in recorded and (is_served or RECIPES_KEY in recorded):
+        return followed(model, sample, recorded["recipe"], "as its manifest records")
+    return followed(model, sample)
 
 
 def _calibration_text(options: Options) -> Text | None:
@@ -139,108 +139,51 @@ def _calibration_text(options: Options) -> Text | None:
     return texts[0] if texts else None
 
 
-def _needs_static_scheme(options: Options, choices: Choices, followed: Checkpoint | None) -> bool:
-    """Return whether nobody chose the scheme, and the usual one has no static activations."""
-    chosen = options.get("scheme") or choices.block_from or not choices.scheme.is_block
-    if chosen or not choices.static_inputs:
-        return False
-    config = followed.quant_config if followed else None
-    is_static = options.get("like") and config and STATIC in config.activations
-    return not (followed and (is_static or has_static_form(followed.scheme)))
+def _calibrated(
+    inputs: Inputs,
+    conversion: Conversion,
+    files: JoinedFiles,
+    text: Text | None,
+    device: Device,
+    report: Progress,
+) -> Inputs:
+    check_installed()
+    from fp8convert.evaluate import calibration
+
+    settings = conversion.settings
+    found = calibration.calibrate(
+        files,
+        inputs.source,
+        text or built_in(FOR_CALIBRATION),
+        kv_cache=settings.calibrates_cache,
+        inputs=groups_to_calibrate(conversion.decisions),
+        device=calibration.device_for(device, report),
+        report=report,
+    )
+    scales = StaticScales(
+        kv=found.kv_scales if settings.calibrates_cache else inputs.scales.kv,
+        inputs=found.input_scales if settings.static_inputs else None,
+    )
+    of_inputs = calibration.text_notes(found) if settings.static_inputs else []
+    return inputs._replace(scales=scales, notes=[*inputs.notes, *found.notes, *of_inputs])
 
 
 def shared_fields(conversion: Conversion, files: JoinedFiles) -> dict[str, Any]:
     """Return the fields that the results of `convert` and `plan` share."""
-    choices = conversion.choices
-    counts = Counter(decision.quantize for decision in conversion.decisions)
+    settings = conversion.settings
+    quantized = sum(decision.quantize for decision in conversion.decisions)
     return {
         "revision": files.origin.revision,
-        "recipe": choices.recipe_name,
-        "scheme": choices.scheme_name,
-        "experts": choices.experts and choices.experts.name,
-        "block": tuple(choices.scheme.block),
-        "scale_dtype": str(choices.recipe.arithmetic.scale_dtype),
-        "format": choices.format,
-        "tensors_quantized": counts[True],
-        "tensors_kept": counts[False],
+        "recipe": settings.recipe_name,
+        "scheme": settings.scheme_name,
+        "experts": settings.experts and settings.experts.scheme.name,
+        "schemes": tuple(dict.fromkeys(map(str, conversion.schemes))),
+        "block": tuple(settings.main.scheme.block),
+        "scale_dtype": str(settings.main.recipe.arithmetic.scale_dtype),
+        "format": settings.format.name,
+        "tensors_quantized": quantized,
+        "tensors_kept": len(conversion.decisions) - quantized,
         "source_bytes": sum(files.sizes[name] for name in conversion.source_files),
         "output_bytes": conversion.plan.output_bytes,
-        "requantized": choices.requantize,
+        "requantized": bool(settings.source),
     }
-
-
-def follow(
-    reference: Checkpoint, options: Options, choices: Choices, files: JoinedFiles
-) -> tuple[Choices, list[Note]]:
-    """Take from the --like reference whatever the user has not chosen."""
-    if fault := like.fault_of_reference(reference):
-        raise Fp8ConvertError(
-            f"{reference.name} cannot be followed. {fault} Give --like another release."
-        )
-    scheme, experts, dtype = asked_scheme(options), asked_experts(options), asked_dtype(options)
-    if not options.get("scheme"):
-        scheme = scheme or parse_scheme(str(reference.scheme))
-        experts = experts or like.experts_of(reference)
-    if name := options.get("recipe"):
-        how = "as you asked"
-    elif path := options.get("like_base"):
-        from fp8convert.compare.explanations import identify
-
-        base = read_checkpoint(files.add(locate(path)), choices.rules)
-        name, how = identify(files, base, reference)
-    else:
-        fixed = bool(scheme and scheme.fixed_scales and not reference.has_fp4)
-        powers = fixed or are_powers_of_two(sample_scales(files, reference)).all()
-        name = like.assumed_recipe(like.scale_dtype_of(reference), bool(powers))
-        how = "which is assumed from its scales; --like-base finds it, and --recipe overrides it"
-    if reference.static_fp8:
-        named = asked_scheme(options) or SCHEMES.get(options.get("scheme") or "")
-        can = all(map(has_static_form, filter(None, (named, asked_experts(options)))))
-        activations = options.get("activations") or (STATIC if can else None)
-        choices = replace(choices, activations=activations)
-    choices = like.choices_like(reference, choices, name, scheme, experts, dtype)
-    if options.get("recipe") and name != choices.recipe_name:
-        how = f"which is what --recipe {name} gives in its schemes"
-    text = f"Like {reference.name}, with recipe {choices.recipe_name}, {how}."
-    return choices, [Note(text), *like.activations_notes(reference, choices)]
-
-
-def _requantizing(
-    source: Checkpoint, options: Options, choices: Choices
-) -> tuple[Choices, list[Note]]:
-    """Take from the source whatever the user has not chosen, so that its codes can be kept.
-
-    With no other option, --requantize converts to the default recipe.
-    """
-    source.refuse_faults()
-    scales = sample_scales(source.files, source)
-    scheme, dtype = asked_scheme(options), asked_dtype(options)
-    floats = "float-bf16" if (dtype or like.scale_dtype_of(source)) is ScaleDtype.BF16 else "float"
-    if not choices.like:
-        experts = asked_experts(options)
-        changes = (
-            scheme,
-            experts,
-            dtype,
-            choices.format,
-            choices.engine,
-            choices.keep,
-            choices.quantize,
-        )
-        asked = any((*changes, choices.kv_cache, choices.activations, options.get("scheme")))
-        needs_powers = dtype is ScaleDtype.E8M0 or (scheme and scheme.fixed_scales)
-        stays_float = asked and not needs_powers and not are_powers_of_two(scales).all()
-        name = options.get("recipe") or (floats if stays_float else DEFAULT_RECIPE)
-        any_block = options.get("scheme") and not scheme and not source.scheme.is_block
-        if not options.get("scheme") and (source.experts_scheme or not scheme):
-            experts = experts or like.experts_of(source)
-        scheme = BLOCK_FP8 if any_block else scheme
-        choices = like.choices_to_requantize(source, choices, name, scheme, experts, dtype)
-    fp8 = [one for one in (choices.scheme, choices.experts) if one and not one.element.packed]
-    keep_codes = all(one.can_store(scales).all() for one in fp8)
-    notes = []
-    if not (keep_codes or options.get("recipe") or choices.like or asked):
-        text = "The source's float scales become powers of two, which rounds each weight again."
-        notes.append(Note(f"{text} --recipe {floats} keeps them."))
-    rules = choices.rules or source.rules.own or None
-    return replace(choices, requantize=True, keep_codes=keep_codes, rules=rules), notes

@@ -5,35 +5,35 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fp8convert.arguments import PathLike, expand
-from fp8convert.commands.options import (
-    Options,
-    WeightOptions,
-    as_patterns,
-    checked_recipe,
-    parse_choices,
-    read_rules,
-    takes,
-)
-from fp8convert.commands.prepare import follow
+from fp8convert.commands.options import as_patterns, read_rules, takes
+from fp8convert.commands.prepare import reference_template
+from fp8convert.commands.request import parse_request
 from fp8convert.errors import Fp8ConvertError
+from fp8convert.formats import read_quant_config
 from fp8convert.formats.checkpoint import read_checkpoint
-from fp8convert.live.adapters import weights_of
+from fp8convert.formats.config import EXPERT_DTYPE, quantization_config
+from fp8convert.live.adapters import Adapted, weights_of
 from fp8convert.live.by_rules import ByRules
 from fp8convert.live.encoder import Encoder
 from fp8convert.live.inputs import header_of
 from fp8convert.live.served import Served
-from fp8convert.live.served_config import allowed_by, options_of, served_config
+from fp8convert.live.served_config import config_template
 from fp8convert.live.sources import from_model, from_stream
 from fp8convert.live.stored_names import Stored
-from fp8convert.live.target import Outcome, Target
+from fp8convert.live.target import Destination, split_experts
 from fp8convert.model.rules import Rules, clean_name
+from fp8convert.model.weights import as_fused
+from fp8convert.planning.request import Request, WeightOptions
+from fp8convert.planning.resolve import resolve_groups
+from fp8convert.planning.templates import Templates
 from fp8convert.storage.documents import Document
 from fp8convert.storage.sources import JoinedFiles, finished, locate
+from fp8convert.storage.tensors import Tensor
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -63,32 +63,50 @@ def quantize_named(
     means 128x128 there. NVFP4 weights that share a global scale wait until a tensor of another
     module arrives, so a module's weights must follow each other.
     """
-    asked = cast(Options, options | {"like": like, "like_base": like_base})
+    asked: Document = {**options, "like": like, "like_base": like_base}
     model, weights = weights_of(tensors) if isinstance(tensors, torch.nn.Module) else (None, None)
     config = getattr(model, "config", None) if config is None else config
-    target = _served(asked) if like else _by_rules(_as_document(config), asked)
+    served = _served(asked) if like else None
     if weights is None:
+        target: Destination = served or ByRules(*_by_rules(_as_document(config), asked), None)
         stream = from_stream(tensors, target)
     else:
-        layout, stream = from_model(model, weights, target)
-        # This finds a wrong name or shape before the engine has taken anything.
-        outputs = [output for one in layout for output in _outcome(one, target).outputs]
-        target.finish([output.tensor.name for output in outputs], whole=True)
-        if isinstance(target, ByRules):
-            target.fit_to(outputs)
+        target, stream = _for_model(model, weights, served, config, asked)
     encoder, names = Encoder(target, whole=weights is not None), list[str]()
     for stored in stream:
-        outcome = _outcome(stored, target)
-        names += (output.tensor.name for output in outcome.outputs)
-        yield from encoder.add(stored.values, outcome)
+        outputs = target.outputs(_header(stored, target.rules), stored.split)
+        names += (output.tensor.name for output in outputs.parameters)
+        yield from encoder.add(stored.values, outputs)
     yield from encoder.finish()
     if weights is None:
         target.finish(names, whole=False)
 
 
-def _outcome(stored: Stored, target: Target) -> Outcome:
-    tensor = header_of(clean_name(stored.name, target.rules), stored.values)
-    return target.outcome(tensor, stored.split)
+def _for_model(
+    model: Any, weights: Mapping[str, Adapted], served: Served | None, config: Any, asked: Document
+) -> tuple[Destination, Iterator[Stored]]:
+    """Find a wrong name or shape before the engine has taken anything."""
+    target: Destination
+    if served:
+        target, (layout, stream) = served, from_model(model, weights, served.rules, served)
+    else:
+        request, templates, rules = _by_rules(_as_document(config), asked)
+        layout, stream = from_model(model, weights, rules, None)
+        tensors = [tensor for stored in layout for tensor in _as_saved(stored, rules)]
+        target = ByRules(request, templates, rules, tensors)
+    every = (target.outputs(_header(stored, target.rules), stored.split) for stored in layout)
+    target.finish([p.tensor.name for outputs in every for p in outputs.parameters], whole=True)
+    return target, stream
+
+
+def _header(stored: Stored, rules: Rules) -> Tensor:
+    return header_of(clean_name(stored.name, rules), stored.values)
+
+
+def _as_saved(stored: Stored, rules: Rules) -> Iterable[Tensor]:
+    tensor = _header(stored, rules)
+    fused = as_fused(tensor, rules, {}) if stored.split else None
+    return split_experts(tensor, fused) if fused else [tensor]
 
 
 def _as_document(config: Any) -> Document:
@@ -102,27 +120,19 @@ def _as_document(config: Any) -> Document:
     return document
 
 
-def _by_rules(config: Document, options: Options) -> ByRules:
-    given: Document = {key: value for key, value in options.items() if value not in (None, "auto")}
-    given |= {key: as_patterns(given[key]) for key in ("keep", "quantize") if key in given}
-    choices, served = parse_choices(cast(Options, given)), served_config(config)
-    has_scheme = "scheme" in given or "block" in given or not choices.scheme.is_block
-    theirs = options_of(served) if served else None
-    if theirs and (not has_scheme or choices.scheme_name == theirs.get("scheme")):
-        if "scale_dtype" in given:  # which the config's recipe may not fit
-            theirs.pop("recipe", None)
-        choices = parse_choices(cast(Options, theirs | given))
-    elif served and not has_scheme:
+def _by_rules(config: Document, options: Document) -> tuple[Request, Templates, Rules]:
+    request = parse_request({key: value for key, value in options.items() if value is not None})
+    served = read_quant_config(quantization_config(config), config.get(EXPERT_DTYPE))
+    template = config_template(served) if served else None
+    if served and not (template or request.rest.scheme_name or request.in_rules.rest.scheme):
         raise Fp8ConvertError(
             "The quantization_config does not say how each weight is stored. Give `like` the "
             "served checkpoint, or choose a `scheme`."
         )
-    else:  # another scheme shows that the config is not the served one, but a base's, left over
-        served = None
-    return ByRules(Rules(config, choices.rules), choices, allowed_by(served))
+    return request, Templates(served=template), Rules(config, request.rules)
 
 
-def _served(options: Options) -> Served:
+def _served(options: Document) -> Served:
     """A trainer calls at every step, or for every bucket, so the headers are read only once."""
     plain: Document = {**options, "rules": read_rules(options.get("rules"))}
     plain |= {key: as_patterns(plain.get(key) or ()) for key in ("keep", "quantize")}
@@ -143,11 +153,9 @@ def _state_of(source: str) -> object:
 @lru_cache(maxsize=2)
 def _open_served(text: str, _state: object) -> Served:
     options, files = json.loads(text), JoinedFiles()
-    choices = parse_choices(options)
+    request = parse_request(options)
     listing = files.add(finished(locate(options["like"])))
-    model = read_checkpoint(listing, choices.rules)
-    if not (options.get("recipe") or options.get("like_base")):  # scales do not show a recipe
-        options["recipe"] = (listing.recorded or {}).get("recipe")
-    choices, _ = follow(model, options, choices, files)
-    rules = Rules(model.config, choices.rules or listing.recorded_rules)
-    return Served(model, rules, checked_recipe(choices, options))
+    model = read_checkpoint(listing, request.rules)
+    templates = Templates(reference=reference_template(model, options, request, files, True))
+    rules = Rules(model.config, Rules({}, request.rules).own or listing.recorded_rules)
+    return Served(model, resolve_groups(request, templates, rules))

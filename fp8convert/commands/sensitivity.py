@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from fp8convert.arguments import PathLike
 from fp8convert.commands.options import Options, one_of, parse_share, read_rules, takes
 from fp8convert.commands.prepare import prepare
-from fp8convert.commands.sensitivity_files import Outputs
+from fp8convert.commands.sensitivity_files import SensitivityFiles
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
 from fp8convert.evaluate.groups import best_within, curve_of, groups_of, ranked, rules_keeping
 from fp8convert.evaluate.results import SensitivityResult
 from fp8convert.evaluate.texts import FOR_CALIBRATION, built_in, read_text
+from fp8convert.formats.config import UNQUANTIZED
 from fp8convert.messages import Progress, percent, some
 from fp8convert.quant.devices import parse_device
 
@@ -54,13 +55,13 @@ def sensitivity(
     one_of("--activation-scales", activation_scales, ["float", "ue8m0"])
     words = read_text(text) if text else built_in(FOR_CALIBRATION)
     inputs = (src, text, *(value for name, value in options.items() if name in _PATHS.split()))
-    outputs = Outputs(write_rules, html, read_rules(options.get("rules")), inputs)
+    outputs = SensitivityFiles(write_rules, html, read_rules(options.get("rules")), inputs)
     outputs.check()
     check_installed()
     from fp8convert.evaluate import memory, models, ranking, windows
     from fp8convert.evaluate.activations import Activations
 
-    place = memory.parse_device(device)
+    place = memory.torch_device(device)
     conversion, files = prepare(
         src,
         options,
@@ -69,16 +70,16 @@ def sensitivity(
         device=parse_device(place),
         report=report,
     )
-    source, choices, groups = conversion.source, conversion.choices, groups_of(conversion)
+    source, settings, groups = conversion.source, conversion.settings, groups_of(conversion)
     assert conversion.output
-    activations = Activations(conversion.output, choices.input_scales or {}, activation_scales)
+    activations = Activations(conversion.output, conversion.scales.inputs or {}, activation_scales)
     tokens = windows.tokenize(words, source.files, max_tokens)
     report.add([*words.notes, *tokens.notes])
     if tokens.cut and text:
         report.note(f"Only the text's first {max_tokens:,} tokens are used; see --max-tokens.")
-    if conversion.output.has_fp4:
+    if any(group.activations == UNQUANTIZED for group in settings.used):
         report.note("The inputs of FP4 weights are left in 16 bits.")
-    if choices.kv_cache:
+    if settings.request.kv_cache:
         report.note("The KV cache is left in 16 bits.")
     files.prepare(source.listing.shards, progress=report.on_terminal)
     model, at_once = models.Model(files, source, place), memory.tokens_with_gradients(source, place)
@@ -100,15 +101,15 @@ def sensitivity(
     if share and not kept:
         report.warn(f"No group fits in {percent(share)} of the weights. Raise --budget.")
     keep = tuple(pattern for key in kept for pattern in groups[key].patterns)
-    rules = rules_keeping(keep, choices.rules)
+    rules = rules_keeping(keep, settings.recorded_rules)
     after = prepare(src, options | {"rules": rules}, download=download)[0]
     before = set(conversion.plan.notes)
     report.add(note for note in after.plan.notes if note.warning and note not in before)
     report.add(outputs.notes_on(rules))
     result = SensitivityResult(
         source=os.fspath(src),
-        recipe=choices.recipe_name,
-        scheme=choices.scheme_name,
+        recipe=settings.recipe_name,
+        scheme=settings.scheme_name,
         activation_scales=activations.scales,
         text=words.name,
         tokens=sum(len(window) - 1 for window in cut),

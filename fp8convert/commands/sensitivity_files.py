@@ -16,7 +16,7 @@ from fp8convert.storage.documents import Document, render_document
 
 
 @dataclass(frozen=True)
-class Outputs:
+class SensitivityFiles:
     rules: PathLike | None
     html: PathLike | None
     own_rules: Document | None  # the user's, which the new file repeats

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from fp8convert.arguments import PathLike
 from fp8convert.model.mending import mended
+from fp8convert.storage.documents import Document
 from fp8convert.storage.listing import Listing, read_listing
 from fp8convert.storage.sources import finished, locate
 
@@ -14,7 +15,8 @@ def read_source(
     config_from: PathLike | None = None,
     leave_out: Sequence[str] = (),
     restores_mtp: bool = False,
+    rules: Document | None = None,
 ) -> Listing:
     """Read it mended, and without what `leave_out` names. Its account's stops are not raised."""
     files = finished(locate(place, download, config_from, leave_out))
-    return mended(read_listing(files, leave_out), restores_mtp)
+    return mended(read_listing(files, leave_out), restores_mtp, rules)

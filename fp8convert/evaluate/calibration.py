@@ -16,7 +16,7 @@ from fp8convert.evaluate.windows import WINDOW, batches, padded, tokenize
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.messages import Note, Progress
 from fp8convert.model.names import input_group
-from fp8convert.planning.choices import KvScales
+from fp8convert.planning.request import KvScales
 from fp8convert.quant.devices import Device
 from fp8convert.quant.schemes import E4M3
 from fp8convert.storage.files import Files

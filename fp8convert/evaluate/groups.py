@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from fp8convert.evaluate.results import CurvePoint, RankedGroup
 from fp8convert.model.names import fused_module, kind_of, layer_of, module_of, precision_group
+from fp8convert.planning.assign import By
 from fp8convert.planning.planner import Conversion
-from fp8convert.planning.selection import By
 from fp8convert.quant.schemes import ELEMENTS
 from fp8convert.storage.documents import Document
 

@@ -24,7 +24,6 @@ from fp8convert.evaluate.scoring import predicting
 from fp8convert.evaluate.windows import batches, padded
 from fp8convert.messages import Progress
 from fp8convert.model.names import precision_group
-from fp8convert.planning.like import recipe_for
 from fp8convert.planning.planner import Conversion
 from fp8convert.quant.schemes import SCALE_DTYPES, Scheme
 from fp8convert.quant.tensor_api import dequantize_tensor, quantize
@@ -105,16 +104,15 @@ def _through_head(
 def roundings_of(conversion: Conversion, activations: Activations) -> Roundings:
     """Round as the conversion would, but in memory."""
     pairs = zip(conversion.decisions, conversion.made, strict=True)
-    outputs = {d.tensor.name: (d.tensor, units[0].output) for d, units in pairs if d.quantize}
-    choices = conversion.choices
+    outputs = {d.tensor.name: (d, units[0].output) for d, units in pairs if d.quantize}
 
     def roundings(name: str) -> tuple[Rounding, Rounding] | None:
         if name not in outputs:
             return None
-        stored, output = outputs[name]
-        assert output.scheme
-        rounded = stored.dtype == "BF16" or choices.round_to_bf16
-        recipe = recipe_for(output.scheme, choices.recipe_name).name
+        decision, output = outputs[name]
+        assert output.scheme and decision.group  # noqa: PT018
+        rounded = decision.tensor.dtype == "BF16" or conversion.settings.request.round_to_bf16
+        recipe = decision.group.recipe.name
         return (
             partial(
                 _through_codes, output.scheme, recipe, torch.bfloat16 if rounded else torch.float32

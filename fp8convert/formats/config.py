@@ -108,9 +108,6 @@ class Format(ABC):
         """Return why we cannot write a config for these schemes, as a clause about the format."""
         return None if self.writable else "only --like writes it"
 
-    def describes(self, dense: Scheme | None, experts: Scheme | None) -> bool:
-        return not self.why_not([dense] if dense else [], [experts] if experts else [])
-
     def has_activations(self, scheme: Scheme, static: bool) -> bool:
         """Return whether we can write this scheme with, or without, calibrated input scales."""
         return scheme.name in self.static_schemes if static else True

@@ -9,11 +9,10 @@ import torch
 
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.live.inputs import Named, refuse_not_finite
-from fp8convert.live.target import Outcome, Target
+from fp8convert.live.target import Destination, Outputs
 from fp8convert.messages import some
 from fp8convert.model.names import is_weight, module_of, scale_groups
 from fp8convert.model.weights import Parameter
-from fp8convert.planning.like import recipe_for
 from fp8convert.quant.reference import SAFETENSORS_DTYPES
 from fp8convert.quant.schemes import SCALE_DTYPES
 from fp8convert.quant.tensor_api import quantize
@@ -42,13 +41,13 @@ class _Stack(NamedTuple):
 class Encoder:
     """It holds back NVFP4 weights while later ones may share their global scale."""
 
-    def __init__(self, target: Target, whole: bool) -> None:
+    def __init__(self, target: Destination, whole: bool) -> None:
         self._target, self._whole = target, whole
         self._held: dict[str, _Stack] = {}
         self._done = defaultdict[str, list[str]](list)  # NVFP4 weights, by their parent module
         self._first = ""
 
-    def add(self, values: torch.Tensor, outcome: Outcome) -> Named:
+    def add(self, values: torch.Tensor, outcome: Outputs) -> Named:
         for stack in _stacks(values, outcome):
             self._first, first = self._first or stack.name, stack.outputs[0]
             waiting_in = _parent(next(iter(self._held), ""))
@@ -123,7 +122,7 @@ class Encoder:
     def _run(self, stack: _Stack, amax: torch.Tensor | None) -> Iterable[Results]:
         values, scheme = stack.values, stack.outputs[0].scheme
         assert scheme
-        recipe = recipe_for(scheme, self._target.recipe).name
+        recipe = self._target.recipe_of(stack.outputs[0])
         if scheme.slabs > 1:
             values = gathered(values).unflatten(0, (scheme.slabs, -1))
         if scheme.element.packed:
@@ -136,7 +135,7 @@ class Encoder:
         return stack.per_output(quantize(values, recipe, str(scheme), scale_dtype=dtype))
 
 
-def _stacks(values: torch.Tensor, outcome: Outcome) -> Iterator[_Stack]:
+def _stacks(values: torch.Tensor, outcome: Outputs) -> Iterator[_Stack]:
     outputs, fused = outcome
     if not outputs:
         return

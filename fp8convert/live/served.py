@@ -2,28 +2,32 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from itertools import chain
 
 import torch
 
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.checkpoint import Checkpoint, is_of_activations
 from fp8convert.live.inputs import Named, refuse_megatron
-from fp8convert.live.target import Outcome, Target, split_experts
+from fp8convert.live.target import Destination, Outputs, split_experts
 from fp8convert.messages import some
 from fp8convert.model.names import (
     OLD_BUFFER,
     experts_module,
     in_order,
     is_later_expert,
+    precision_group,
     scale_groups,
 )
 from fp8convert.model.patterns import Patterns, check_patterns
-from fp8convert.model.rules import Rules
 from fp8convert.model.weights import Parameter, as_fused
-from fp8convert.planning.choices import Choices
-from fp8convert.planning.like import experts_of
+from fp8convert.planning.assign import By, Decision, assign
+from fp8convert.planning.groups import recipe_for
+from fp8convert.planning.selection import check_groups
+from fp8convert.planning.settings import Settings, WeightGroup
+from fp8convert.planning.templates import recorded_recipes
 from fp8convert.quant.reference import SAFETENSORS_DTYPES
 from fp8convert.quant.schemes import SCALE_DTYPES
 from fp8convert.storage.matrix import Matrix, read_matrix
@@ -34,26 +38,33 @@ _HEAD = "lm_head.weight"
 _HOLDERS = ("k_proj", "qkv_proj", "kv_a_proj_with_mqa")  # a KV cache's scales go with one of these
 
 
-class Served(Target):
+class Served(Destination):
     """It keeps no state of a stream, so that one serves every call."""
 
     exact = True
 
-    def __init__(self, model: Checkpoint, rules: Rules, choices: Choices) -> None:
-        """`choices` follow the model. `rules` are for the trainer's tensors."""
+    def __init__(self, model: Checkpoint, settings: Settings) -> None:
+        """`settings` follow the model. Their rules are for the trainer's tensors."""
         _refuse_unwritable(model)
-        _refuse_conflicts(model, choices)
-        if choices.engine_name == "sglang":
+        groups = _groups_in(model, settings)
+        _refuse_conflicts(model, settings, groups)
+        self._recipes = {fused: group.recipe.name for fused, group in groups.items()}
+        if not settings.request.rest.recipe:
+            self._recipes |= recorded_recipes(model)
+        if settings.reader.engine_name == "sglang":
             _refuse_what_sglang_cannot_update(model)
-        self.model, self.rules, self.recipe = model, rules, choices.recipe_name
+        self.model, self.rules = model, settings.rules
         kept = (t for name, t in model.tensors.items() if name not in model.schemes)
         dtypes = Counter(t.dtype for t in kept if t.dtype in _FLOATS and len(t.shape) > 1)
-        usual = "BF16" if choices.round_to_bf16 or not dtypes else dtypes.most_common(1)[0][0]
+        usual = (
+            "BF16" if settings.request.round_to_bf16 or not dtypes else dtypes.most_common(1)[0][0]
+        )
         self.round_to = SAFETENSORS_DTYPES[usual] if usual in ("BF16", "F16") else None
         has_head = any(name.endswith(_HEAD) for name in model.tensors)
         self._is_tied = not has_head and model.rules.architecture.tied is not False
         self._stored_names = {new: old for old, new in model.renamed.items()}
-        self._sharing = {name: own for own in scale_groups(model.global_scales) for name in own}
+        nvfp4 = (name for name, weight in model.parameters.items() if weight.global_scale)
+        self._sharing = {name: group for group in scale_groups(nvfp4) for name in group}
         self._activations = defaultdict[str, list[tuple[str, torch.Tensor]]](list)
         for name in filter(is_of_activations, model.tensors):
             self._activations[self._holder_of(name)].append((name, self._read(name)))
@@ -85,11 +96,11 @@ class Served(Target):
         """Return whether loaders make this tensor themselves, where a checkpoint lacks it."""
         return bool(OLD_BUFFER.search(name)) or (name.endswith(_HEAD) and self._is_tied)
 
-    def outcome(self, tensor: Tensor, split: bool) -> Outcome:
+    def outputs(self, tensor: Tensor, split: bool) -> Outputs:
         model, name = self.model, tensor.name
         if not self.has(name):
             if self.can_drop(name):
-                return Outcome([])
+                return Outputs([])
             raise self._unknown(name)
         fused = as_fused(tensor, self.rules, {})
         if name not in model.tensors:
@@ -101,12 +112,12 @@ class Served(Target):
                     f"{name} has {tensor.shape[0]} experts, and {model.name} has more. Give all of "
                     "them, or a DTensor, or each expert under its own name."
                 )
-            return Outcome(outputs, fused)
+            return Outputs(outputs, fused)
         if not (fused and (theirs := model.fused.get(name))):
-            return Outcome([self._parameter(tensor)])
+            return Outputs([self._parameter(tensor)])
         if fused.in_out != theirs.in_out:
             tensor = tensor._replace(shape=(tensor.shape[0], tensor.shape[2], tensor.shape[1]))
-        return Outcome([self._parameter(tensor)], fused)
+        return Outputs([self._parameter(tensor)], fused)
 
     def _parameter(self, tensor: Tensor) -> Parameter:
         if not (theirs := self.model.tensors.get(tensor.name)):
@@ -133,6 +144,10 @@ class Served(Target):
             f"{self.model.name} has no {name}.{nearest} Give `like` the checkpoint of this model, "
             "or leave that tensor out."
         )
+
+    def recipe_of(self, output: Parameter) -> str:
+        assert output.scheme
+        return recipe_for(output.scheme, self._recipes[precision_group(output.tensor.name)]).name
 
     def activation_scales(self, output: Parameter, device: torch.device) -> Named:
         for name, values in self._activations.get(output.tensor.name, ()):
@@ -180,29 +195,69 @@ def _refuse_what_sglang_cannot_update(model: Checkpoint) -> None:
             )
 
 
-def _refuse_conflicts(model: Checkpoint, choices: Choices) -> None:
-    """An engine loads only what it was started with, so an option cannot override the model."""
-    assert model.quant_config
-    names, keep, quantize = list(model.tensors), Patterns(choices.keep), Patterns(choices.quantize)
-    check_patterns("keep", choices.keep, [*names, _HEAD], "tensor")
-    check_patterns("quantize", choices.quantize, names, "tensor")
-    linears = (t for t in model.tensors.values() if len(t.shape) == 2)
-    ours, theirs = choices.scheme, model.scheme
-    scale_dtype = SCALE_DTYPES[theirs.scale_dtype]
-    conflicts = {
-        "`scheme` or `block`": ours.plain != theirs.plain,
-        "`experts`": choices.experts
-        and choices.experts.plain not in (experts_of(model), theirs.plain),
-        "`scale_dtype` or `recipe`": SCALE_DTYPES[ours.scale_dtype] is not scale_dtype,
-        "`format`": choices.format not in (None, model.quant_config.format),
-        "`keep`": choices.keep and any(map(keep, model.schemes)),
-        "`quantize`": choices.quantize
-        and not choices.keep
-        and any(quantize(t.name) and t.name not in model.schemes for t in linears),
+def _groups_in(model: Checkpoint, settings: Settings) -> dict[str, WeightGroup]:
+    """Return the group of each quantized weight, by `precision_group`."""
+    choices = {precision_group(d.tensor.name): d.choice for d in _by_rules(model, settings)}
+    return {
+        fused: settings.group_of(name, choices.get(fused))
+        for name, fused in ((name, precision_group(name)) for name in model.schemes)
+        if not is_later_expert(name)
     }
-    for option, differs in conflicts.items():
-        if differs:
-            raise Fp8ConvertError(
-                f"{option} asks for other tensors than {model.name} has, which an engine that "
-                "serves it could not load. Drop that option."
-            )
+
+
+def _by_rules(model: Checkpoint, settings: Settings) -> list[Decision]:
+    """Return the decisions for the weights that the groups of the user's rules name."""
+    if not settings.request.in_rules.groups:
+        return []
+    decisions = assign(settings, model.model_tensors())
+    check_groups(decisions, settings)
+    return [decision for decision in decisions if decision.choice]
+
+
+def _refuse_conflicts(
+    model: Checkpoint, settings: Settings, groups: Mapping[str, WeightGroup]
+) -> None:
+    """An engine loads only what it was started with, so an option cannot override the model."""
+    request, names = settings.request, list(model.tensors)
+    check_patterns("keep", request.keep, [*names, _HEAD], "tensor")
+    check_patterns("quantize", request.quantize, names, "tensor")
+    for option in chain(_of_schemes(model, settings, groups), _of_selection(model, settings)):
+        raise Fp8ConvertError(
+            f"{option} asks for other tensors than {model.name} has, which an engine that serves "
+            "it could not load. Drop that option."
+        )
+
+
+def _of_schemes(
+    model: Checkpoint, settings: Settings, groups: Mapping[str, WeightGroup]
+) -> Iterator[str]:
+    """Yield the options that contradict how the model stores a weight."""
+    has_dense = bool(model.linear_schemes[0])
+    for name in model.linears:
+        group, stored = groups[precision_group(name)], model.schemes[name]
+        if group is settings.rest and has_dense and experts_module(name):
+            continue  # `scheme` says nothing of experts that have their own
+        if group.scheme.plain != stored.plain:
+            of_flags = "`experts`" if group is settings.experts else "`scheme` or `block`"
+            yield "`rules`" if group.choice.patterns else of_flags
+        is_asked = group is settings.rest or group.choice.patterns
+        if is_asked and SCALE_DTYPES[group.scheme.scale_dtype] != SCALE_DTYPES[stored.scale_dtype]:
+            yield "`scale_dtype` or `recipe`"
+    assert model.quant_config
+    request = settings.request
+    if (request.format or request.in_rules.format) not in (None, model.quant_config.format):
+        yield "`format`"
+
+
+def _of_selection(model: Checkpoint, settings: Settings) -> Iterator[str]:
+    """Yield the options that contradict which weights the model quantizes."""
+    request = settings.request
+    kept = (t.name for t in model.tensors.values() if len(t.shape) == 2)
+    kept = (name for name in kept if name not in model.schemes)
+    if request.keep and any(map(Patterns(request.keep), model.schemes)):
+        yield "`keep`"
+    if request.quantize and not request.keep and any(map(Patterns(request.quantize), kept)):
+        yield "`quantize`"
+    named = (d for d in _by_rules(model, settings) if d.by >= By.OWN_QUANTIZE)
+    if any(d.quantize != (d.tensor.name in model.schemes) for d in named):
+        yield "`rules`"

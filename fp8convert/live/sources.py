@@ -11,14 +11,14 @@ from fp8convert.live.adapters import Adapted
 from fp8convert.live.inputs import pairs_in
 from fp8convert.live.served import Served
 from fp8convert.live.stored_names import Stored, StoredNames
-from fp8convert.live.target import Target
+from fp8convert.live.target import Destination
 from fp8convert.model.names import INPUT_EMBEDDING
-from fp8convert.model.rules import clean_name
+from fp8convert.model.rules import Rules, clean_name
 from fp8convert.quant.tensor_api_shards import gathered
 from fp8convert.storage.trainers.in_memory import empty_model
 
 
-def from_stream(tensors: Any, target: Target) -> Iterator[Stored]:
+def from_stream(tensors: Any, target: Destination) -> Iterator[Stored]:
     """Names stay, unless the served checkpoint lacks one and transformers knows what it is."""
     waiting: dict[str, torch.Tensor] = {}
     for name, values in pairs_in(tensors):
@@ -41,7 +41,7 @@ def _usual(served: Served) -> StoredNames:
 
 
 def from_model(
-    model: Any, weights: Mapping[str, Adapted], target: Target
+    model: Any, weights: Mapping[str, Adapted], rules: Rules, served: Served | None
 ) -> tuple[list[Stored], Iterator[Stored]]:
     """Return the checkpoint's layout in meta tensors, and a stream of its tensors."""
     on_meta = [name for name, weight in weights.items() if weight.base.is_meta]
@@ -51,8 +51,8 @@ def from_model(
             "offloading, or give a stream that fetches each weight."
         )
     bases = {name: weight.base for name, weight in weights.items()}
-    names = _best_names(model, bases, target)
-    tied = set(_tied(model, weights, names, target))
+    names = _best_names(model, bases, rules, served)
+    tied = set(_tied(model, weights, names, rules, served))
     left_out = set(map(names.renamed, tied))
 
     def stream() -> Iterator[Stored]:
@@ -64,38 +64,44 @@ def from_model(
     return [one for one in names.layout if one.name not in left_out], stream()
 
 
-def _best_names(model: Any, tensors: Mapping[str, torch.Tensor], target: Target) -> StoredNames:
+def _best_names(
+    model: Any, tensors: Mapping[str, torch.Tensor], rules: Rules, served: Served | None
+) -> StoredNames:
     """The model goes back to the names that it was loaded from. The served ones may be others."""
-    own = StoredNames(model, tensors, target.rules)
-    if not isinstance(target, Served):
+    own = StoredNames(model, tensors, rules)
+    if not served:
         return own
 
     def misses(names: StoredNames) -> int:
-        return sum(_is_foreign(one.name, target) for one in names.layout)
+        return sum(_is_foreign(one.name, served) for one in names.layout)
 
     if not misses(own):
         return own
-    usual = StoredNames(empty_model(target.model.config), tensors, target.rules)
-    return min(own, usual, StoredNames(None, tensors, target.rules), key=misses)
+    usual = StoredNames(empty_model(served.model.config), tensors, rules)
+    return min(own, usual, StoredNames(None, tensors, rules), key=misses)
 
 
 def _tied(
-    model: Any, weights: Mapping[str, Adapted], names: StoredNames, target: Target
+    model: Any,
+    weights: Mapping[str, Adapted],
+    names: StoredNames,
+    rules: Rules,
+    served: Served | None,
 ) -> Iterator[str]:
     """Yield the weights that a checkpoint leaves out, since they are the same as another."""
-    tables = (n for n in weights if INPUT_EMBEDDING.search(n) and not target.rules.in_tower(n))
+    tables = (n for n in weights if INPUT_EMBEDDING.search(n) and not rules.in_tower(n))
     ties = dict(getattr(model, "all_tied_weights_keys", {}))
-    if isinstance(target, Served) and (table := next(tables, None)):
+    if served and (table := next(tables, None)):
         heads = (name for name in weights if name.endswith("lm_head.weight"))
-        ties = {name: table for name in heads if target.can_drop(name)} | ties
+        ties = {name: table for name in heads if served.can_drop(name)} | ties
     for name, source in ties.items():
         if name not in weights or source not in weights:
             continue
         pair = weights[name], weights[source]
         is_adapted = any(one.updates or one.tokens or one.replaced for one in pair)
         may_differ = (is_adapted or pair[0].base is not pair[1].base) and not pair[0].base.is_meta
-        is_served = isinstance(target, Served) and target.has(names.renamed(name))
-        is_untied = target.rules.architecture.tied is False and is_served
+        is_served = served and served.has(names.renamed(name))
+        is_untied = rules.architecture.tied is False and is_served
         if may_differ and not is_untied and not torch.equal(*map(_comparable, pair)):
             how = " with PEFT's `ensure_weight_tying` and `autocast_adapter_dtype=False`"
             raise Fp8ConvertError(

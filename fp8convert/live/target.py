@@ -12,22 +12,25 @@ from fp8convert.model.weights import Fused, Parameter
 from fp8convert.storage.tensors import Tensor
 
 
-class Outcome(NamedTuple):
+class Outputs(NamedTuple):
     """One parameter or, for fused experts that are split, one for each module of each expert."""
 
-    outputs: Sequence[Parameter]
+    parameters: Sequence[Parameter]
     fused: Fused | None = None  # how the source holds its experts, if the outputs rearrange them
 
 
-class Target(ABC):
+class Destination(ABC):
     rules: Rules
-    recipe: str
     round_to: torch.dtype | None  # for fp32 weights, before they are quantized
     exact = False  # it knows every tensor of the model
 
     @abstractmethod
-    def outcome(self, tensor: Tensor, split: bool) -> Outcome:
+    def outputs(self, tensor: Tensor, split: bool) -> Outputs:
         """`split` says that fused experts must come out one by one."""
+
+    @abstractmethod
+    def recipe_of(self, output: Parameter) -> str:
+        """Return the name of a quantized weight's recipe."""
 
     @abstractmethod
     def activation_scales(self, output: Parameter, device: torch.device) -> Named:

@@ -66,6 +66,13 @@ def is_later_expert(name: str) -> bool:
     return "1" <= name.partition(".experts.")[2][:1] <= "9"
 
 
+def as_first_expert(name: str) -> str:
+    """Return the name that an expert's tensor has in expert 0. Other names are unchanged."""
+    layer, found, rest = name.partition(".experts.")
+    index, dot, last = rest.partition(".")
+    return f"{layer}{found}0.{last}" if dot and index.isdecimal() else name
+
+
 def is_weight(name: str) -> bool:
     """Tell weights from biases, masks and clipping bounds, which may hold infinities."""
     return name.endswith(".weight") or ".experts." in name

@@ -20,6 +20,7 @@ from fp8convert.storage.documents import Document
 from fp8convert.storage.tensors import Tensor
 
 NESTED = ("text_config", "llm_config")  # where a multimodal model keeps its decoder's config
+OF_THE_OUTPUT = ("groups", "format", "engine")  # keys of a rules file that stand for options
 _LAYOUTS = ("split", "out_in", "in_out", "keep")
 # The parts that torch.compile, DDP, FSDP and activation checkpointing add to a name.
 _WRAPPERS = re.compile(
@@ -136,16 +137,17 @@ class Experts:
 class Rules:
     def __init__(self, config: Document, own: Document | None = None) -> None:
         """`own` is a user's rules, which have passed `check_rules`."""
-        self.architecture, self.own = Architecture.of(config), own
+        own = {key: value for key, value in (own or {}).items() if key not in OF_THE_OUTPUT}
+        self.architecture, self.own = Architecture.of(config), own or None
         general, families = built_in()
         family = families.get(self.architecture.model_type or "")
         self.known = family is not None
-        family, own = family or {}, own or {}
+        family = family or {}
         settings = family | own
         experts = family.get("experts", {}) | own.get("experts", {})
         self.experts = Experts(**experts) if "experts" in settings else None
         self.rename: dict[str, str] = settings.get("rename", {})
-        self._aliases: Document = own.get("spellings") or settings.get("aliases", {})
+        self._aliases: Document = settings.get("aliases", {})
         # By engine: linear layers that it alone cannot load in FP8.
         self.keep_for = {name: Patterns(p) for name, p in settings.get("keep_for", {}).items()}
         # Its linear layers are stored as [in, out], which engines take only under a single scale.
@@ -251,6 +253,10 @@ def _text(value: Any) -> bool:
     return isinstance(value, str) and bool(value)
 
 
+def _object(value: Any) -> bool:
+    return isinstance(value, dict)
+
+
 def _texts(value: Any) -> bool:
     return isinstance(value, list) and all(map(_text, value))
 
@@ -262,16 +268,27 @@ def _table(value: Any, check: Callable[[Any], bool] = _text) -> bool:
 # For each key: a check of its value, and how an error message describes a valid value.
 _Forms = dict[str, tuple[Callable[[Any], bool], str]]
 _TOP: _Forms = {
+    "groups": (lambda v: isinstance(v, list) and all(map(_object, v)), "a list of objects"),
+    "format": (_text, "the name of a format"),
+    "engine": (_text, "the name of an engine"),
     "keep": (lambda v: _texts(v) or _table(v, _texts), "a list of patterns"),
     "keep_for": (lambda v: _table(v, _texts), "a list of patterns for each engine"),
     "quantize": (_texts, "a list of patterns"),
     "must_list": (_texts, "a list of patterns"),
-    "experts": (lambda v: isinstance(v, dict), "an object"),
+    "experts": (_object, "an object"),
     "rename": (_table, "an object of names"),
     "aliases": (lambda v: _table(v, lambda n: _text(n) or _texts(n)), "an object of names"),
+    "check_config": (lambda v: isinstance(v, bool), "true or false"),
     "also_skip": (_texts, "a list of names"),
 }
-_TOP["spellings"] = _TOP["aliases"]  # the old name, which rules files and manifests still have
+_GROUP: _Forms = {
+    "match": (lambda v: _text(v) or (bool(v) and _texts(v)), "a pattern, or a list of them"),
+    "scheme": (_text, "a scheme, or bf16"),
+    "block": (lambda v: _text(v) or type(v) is int, 'a size such as "128x128"'),
+    "recipe": (_text, "the name of a recipe"),
+    "scale_dtype": (_text, "fp32, bf16 or e8m0"),
+    "activations": (lambda v: v in ("dynamic", "static"), "dynamic or static"),
+}
 _EXPERTS: _Forms = {
     "stored": (lambda v: v in ("out_in", "in_out", "either"), "out_in, in_out or either"),
     "write": (lambda v: v in _LAYOUTS, " or ".join(_LAYOUTS)),
@@ -281,7 +298,11 @@ _EXPERTS: _Forms = {
 
 
 def check_rules(rules: Document, label: str) -> Document:
+    if "spellings" in rules:
+        raise Fp8ConvertError(f"{label} has the key 'spellings'. Rename it to 'aliases'.")
     _check(rules, _TOP, label)
+    for number, group in enumerate(rules.get("groups", ()), 1):
+        _check(group, _GROUP, f"group {number} of {label}")
     _check(rules.get("experts", {}), _EXPERTS, label)
     for entry in (one for one in rules.get("also_skip", ()) if one.startswith("re:")):
         try:

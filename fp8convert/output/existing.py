@@ -17,8 +17,9 @@ from fp8convert.messages import some
 from fp8convert.model.mending import without_mtp
 from fp8convert.output.guards import LOCK_FILE, refuse_links
 from fp8convert.output.staging import Staging
-from fp8convert.planning.choices import INPUT_SCALES
 from fp8convert.planning.layout import Plan, gets_digest
+from fp8convert.planning.record import INPUT_SCALES, RESULTS
+from fp8convert.planning.templates import RECIPES_KEY
 from fp8convert.storage import migrations
 from fp8convert.storage.documents import CONFIG, MANIFEST, STAGING, Document, parse_document
 from fp8convert.storage.files import Files
@@ -60,10 +61,6 @@ def unfinished_choices(folder: Path) -> Document | None:
     return None
 
 
-def unfinished_format(folder: Path) -> str | None:
-    return (unfinished_choices(folder) or {}).get("format") or None
-
-
 def _shown(part: Document, key: str) -> str:
     value = part.get(key, "not given")
     is_origin = key in ("like", "lora") and isinstance(value, dict)
@@ -77,10 +74,12 @@ def differences(earlier: Document, now: Document) -> list[str]:
         f"{_shown(now[part], key)}"
         for part, label in (("choices", "--"), ("source", "the source's "))
         for key in now[part] | earlier[part]
-        if key not in (INPUT_SCALES, LEAVE_OUT) and earlier[part].get(key) != now[part].get(key)
+        if key not in (*RESULTS, LEAVE_OUT) and earlier[part].get(key) != now[part].get(key)
     ]
     if found:
         return found
+    if earlier["choices"].get(RECIPES_KEY) != now["choices"].get(RECIPES_KEY):
+        return ["some of its weights have another recipe"]
     if earlier["choices"].get(INPUT_SCALES) != now["choices"].get(INPUT_SCALES):
         return ["its input scales were calibrated on other weights, or on another kind of device"]
     before, after = earlier.get("source_files"), now["source_files"]

@@ -3,16 +3,20 @@
 import json
 import re
 import shlex
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import yaml
 
 from fp8convert.engines.support import EngineVerdict
+from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.messages import Note, format_size
 from fp8convert.messages import markdown_code as code
+from fp8convert.model.names import experts_module, in_order, kind_of, module_of
 from fp8convert.planning.card_entries import has_marker
-from fp8convert.planning.choices import Choices, flags_of
+from fp8convert.planning.settings import Settings
 from fp8convert.quant.schemes import SCALE_DTYPES, Scheme
 from fp8convert.storage.documents import Document
 from fp8convert.storage.files import Origin
@@ -58,72 +62,71 @@ _Loader.add_constructor("!typed", _Loader.construct_typed)
 @dataclass(frozen=True)
 class Facts:
     origin: Origin
-    recorded: Document  # the choices as in the manifest
-    choices: Choices
+    adapter: Origin | None
+    settings: Settings
+    flags: Sequence[str]  # that give the same output
     kept: Sequence[str]  # kinds of matrices
     dequantized: Sequence[str]  # those that were quantized in the source
     source_bytes: int
     output_bytes: int
     engines: Sequence[EngineVerdict]
-    schemes: tuple[Sequence[Scheme], Sequence[Scheme]]  # outside the routed experts, and in them
-    has_input_scales: bool
-    follows_default: bool  # it has more than a format and a block would give
+    output: Checkpoint
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return list(chain(*self.output.linear_schemes)) or [self.settings.main.scheme]
 
 
 def write_card(source_card: bytes, facts: Facts, error: AddedError | None = None) -> bytes:
-    origin, choices, lora = facts.origin, facts.recorded, facts.choices.lora
-    base = choices.get("base_model") or (origin.name if origin.revision else None)
+    origin, lora, named_base = facts.origin, facts.adapter, facts.settings.request.base_model
+    base = named_base or (origin.name if origin.revision else None)
     metadata, own_text = _split(source_card)
-    schemes = [*facts.schemes[0], *facts.schemes[1]] or [facts.choices.scheme]
-    kinds = list(dict.fromkeys(one.name if one.element.packed else "fp8" for one in schemes))
+    kinds = list(dict.fromkeys(s.name if s.element.packed else "fp8" for s in facts.schemes))
     metadata["tags"] = list(dict.fromkeys([*_as_list(metadata.get("tags", [])), *kinds]))
     if base:
-        relation = "finetune" if lora and not choices.get("base_model") else "quantized"
+        relation = "finetune" if lora and not named_base else "quantized"
         metadata |= {"base_model": base, "base_model_relation": relation}
-    source = f"{origin.name}@{origin.revision}" if origin.revision else "SRC"
-    recipes = {one.name: one for one in (facts.choices.recipe, *facts.choices.other_recipes)}
-    recipe = "; ".join(f"{code(n)}: {code(one.arithmetic.formula)}" for n, one in recipes.items())
-    if facts.choices.keep_codes:
-        recipe = f"the source's codes and scales wherever they fit, and elsewhere {recipe}"
-    serve = [engine.command for engine in facts.engines if engine.command]
-    command = shlex.join(["fp8convert", "convert", source, "DST", *_flags(facts)])
     verdicts = {engine.engine: engine.verdict for engine in facts.engines}
     if metadata.get("library_name") == "transformers" and verdicts["transformers"] == "no":
         del metadata["library_name"]  # the Hub would show code that loads it there
-    summary = (
-        f"- **Weights:** {_described(schemes[0])}, in the {choices['format']} format.\n"
-        f"{''.join(_other_schemes(facts, schemes[0]))}"
-        f"- **Recipe:** {recipe}.\n"
-        f"- **Kept as they were:** {', '.join(['norms', 'biases', *_named(facts.kept)])}.\n"
-        f"- **Size:** {format_size(facts.output_bytes)}, from {format_size(facts.source_bytes)}."
-    )
-    if lora:
-        summary += f"\n- **Merged** first: the LoRA adapter {code(lora.name)}."
-    if facts.choices.requantize:
-        summary += f"\n- **Requantized** from {code(origin.name)}, which was quantized already."
-        summary += f" Error added: {error.describe() if error else 'not measured'}."
-    if facts.dequantized:
-        summary += f"\n- **Dequantized to bf16:** {', '.join(_named(facts.dequantized))}."
     title = code(base or origin.name) + (f" with {code(lora.name)}" if lora else "")
     sections = [
-        f"# {title} in {' and '.join(kinds).upper().replace('AND', 'and')}",
-        summary,
+        f"# {title} in {' and '.join(kind.upper() for kind in kinds)}",
+        "\n".join([*_weights(facts), *_summary(facts, error)]),
+        *_instructions(facts),
     ]
-    sections += "## Serving", _engine_table(facts.engines), _EVIDENCE
-    if serve:
-        sections.append(code("\n".join(serve), block=True))
-    sections += "## Reproducing it", code(command.replace("\n", r"\n"), block=True)
     if own_text:
         sections += "---", "## The source's card", own_text
     return _joined(metadata, sections)
 
 
-def _flags(facts: Facts) -> list[str]:
-    """A default that suits every engine is written only while no format and no block is named."""
-    recorded = facts.recorded
-    if facts.follows_default:
-        recorded = {key: value for key, value in recorded.items() if key not in ("format", "block")}
-    return flags_of(recorded)
+def _summary(facts: Facts, error: AddedError | None) -> Iterator[str]:
+    settings = facts.settings
+    recipe = "; ".join(f"{code(r.name)}: {code(r.arithmetic.formula)}" for r in settings.recipes)
+    if settings.keep_codes:
+        recipe = f"the source's codes and scales wherever they fit, and elsewhere {recipe}"
+    yield f"- **Recipe:** {recipe}."
+    yield f"- **Kept as they were:** {', '.join(['norms', 'biases', *_named(facts.kept)])}."
+    yield f"- **Size:** {format_size(facts.output_bytes)}, from {format_size(facts.source_bytes)}."
+    if facts.adapter:
+        yield f"- **Merged** first: the LoRA adapter {code(facts.adapter.name)}."
+    if settings.source:
+        yield (
+            f"- **Requantized** from {code(facts.origin.name)}, which was quantized already. "
+            f"Error added: {error.describe() if error else 'not measured'}."
+        )
+    if facts.dequantized:
+        yield f"- **Dequantized to bf16:** {', '.join(_named(facts.dequantized))}."
+
+
+def _instructions(facts: Facts) -> Iterator[str]:
+    yield from ("## Serving", _engine_table(facts.engines), _EVIDENCE)
+    if serve := [engine.command for engine in facts.engines if engine.command]:
+        yield code("\n".join(serve), block=True)
+    origin = facts.origin
+    source = f"{origin.name}@{origin.revision}" if origin.revision else "SRC"
+    command = shlex.join(["fp8convert", "convert", source, "DST", *facts.flags])
+    yield from ("## Reproducing it", code(command.replace("\n", r"\n"), block=True))
 
 
 def write_merged_card(source_card: bytes, base: Origin, adapter: Origin) -> bytes:
@@ -148,17 +151,33 @@ def _described(scheme: Scheme) -> str:
     return f"{text} and one fp32 global scale" if scheme.has_global_scale else text
 
 
-def _other_schemes(facts: Facts, first: Scheme) -> Iterator[str]:
-    for subject, schemes in zip(("Other weights", "Routed experts"), facts.schemes, strict=True):
-        yield from (
-            f"- **{subject}:** {_described(s)}.\n" for s in schemes if s.plain != first.plain
-        )
-    if facts.choices.static_inputs:
-        text = facts.choices.calibration_text
+def _weights(facts: Facts) -> Iterator[str]:
+    settings, output, first = facts.settings, facts.output, facts.schemes[0]
+    dense, routed = output.linear_schemes
+    if len(dense) > 1 or len(routed) > 1:
+        yield f"- **Weights:** a mix, in the {settings.format.name} format."
+        yield from _mix(output)
+    else:
+        yield f"- **Weights:** {_described(first)}, in the {settings.format.name} format."
+        others = (scheme for scheme in routed if scheme.plain != first.plain)
+        yield from (f"- **Routed experts:** {_described(scheme)}." for scheme in others)
+    if settings.static_inputs:
+        text = settings.request.calibration_text
         origin = f"{code(text.name)} (digest {text.digest})" if text else "fp8convert's own text"
-        yield f"- **Activations** have static scales, calibrated on {origin}.\n"
-    elif facts.has_input_scales:
-        yield "- **Activations** of the routed experts are FP4, at an uncalibrated scale of 1.\n"
+        some = "" if all(group.calibrated for group in settings.used) else " of some groups"
+        yield f"- **Activations**{some} have static scales, calibrated on {origin}."
+    elif any(output.input_scale(name) for name in output.linears):
+        yield "- **Activations** of the routed experts are FP4, at an uncalibrated scale of 1."
+
+
+def _mix(output: Checkpoint) -> Iterator[str]:
+    """Yield a line for each scheme, with how many modules of each kind have it."""
+    modules = defaultdict[str, set[str]](set)
+    for name in output.linears:
+        modules[_described(output.schemes[name])].add(experts_module(name) or module_of(name))
+    for scheme, names in modules.items():
+        counts = Counter(map(kind_of, in_order(names)))
+        yield f"  - {scheme}: {', '.join(f'{n} x {code(kind)}' for kind, n in counts.items())}."
 
 
 def _named(kinds: Sequence[str]) -> list[str]:

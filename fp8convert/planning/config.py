@@ -1,17 +1,17 @@
 """The output's `quantization_config`, the keys beside it, and the files that repeat it."""
 
-import re
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
+from fp8convert.engines.barring import barred, is_barred
 from fp8convert.engines.skip_list import write_skip_list
+from fp8convert.engines.targets import config_groups
 from fp8convert.formats import FORMATS
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.config import (
     EXPERT_DTYPE,
     KEY,
-    ROUTED_EXPERTS,
-    Group,
+    STATIC,
     QuantConfig,
     quantization_config,
     with_bf16_dtype,
@@ -22,66 +22,111 @@ from fp8convert.formats.consistency import keys_beside
 from fp8convert.formats.fp8 import FP8
 from fp8convert.formats.modelopt import MODELOPT
 from fp8convert.messages import Note
+from fp8convert.model.families import defaults_for
 from fp8convert.model.names import (
     experts_module,
-    in_order,
-    is_table,
+    is_later_expert,
     is_weight_matrix,
     module_of,
     precision_group,
 )
 from fp8convert.model.rules import NESTED
 from fp8convert.planning import kv_cache, like
-from fp8convert.planning.choices import Choices, activations_of, encoding_of
+from fp8convert.planning.settings import Settings
+from fp8convert.planning.templates import has_one_fp8_scheme
 from fp8convert.planning.units import Unit
-from fp8convert.quant.schemes import Scheme
 from fp8convert.storage.documents import Document
 
 
-def output_config(
-    source: Checkpoint, units: Sequence[Unit], choices: Choices, notes: list[Note]
-) -> Document:
-    format, reference = choices.output_format, choices.like
+def quantized_output(
+    source: Checkpoint, units: Sequence[Unit], settings: Settings, notes: list[Note]
+) -> Checkpoint:
+    """Return the output with its config, and with one expert for each layer."""
+    firsts = [unit for unit in units if not is_later_expert(unit.output.tensor.name)]
+    output = source.with_parameters((unit.output for unit in firsts), source.config)
+    quantization = _quantization(units, settings, notes)
+    config, reference = without_fp4_experts(source.config), settings.reference
+    if reference and _has_config_of(reference, settings):
+        quantization = _like(reference, quantization, firsts, settings)
+    if reference and settings.in_full:
+        config = _placed_like(reference.config, config, quantization)
+    else:
+        beside = keys_beside(source.rules, output.linear_schemes[1])
+        config = with_quantization(config | beside, quantization)
+    if settings.request.round_to_bf16:
+        config = with_bf16_dtype(config)
+    if _bars_transformers(settings, output):
+        config = barred(config, all(scheme.is_block for scheme in output.all_schemes))
+    return replace(output, config=config, quantization=quantization_config(config))
+
+
+def _quantization(units: Sequence[Unit], settings: Settings, notes: list[Note]) -> Document:
+    format, reference = settings.format, settings.reference
     quantized = [unit.output.tensor.name for unit in units if unit.output.scheme]
     kept = [unit.output.tensor for unit in units if not unit.output.scheme]
-    skipped = write_skip_list(kept, quantized, source.rules, format.name)
-    cache, cache_notes = kv_cache.output_kv_cache(source.unmerged, choices)
+    skipped = write_skip_list(kept, quantized, settings.rules, format.name)
+    cache, cache_notes = kv_cache.output_kv_cache(settings)
     notes += [*cache_notes, *(like.cache_note(reference, cache) if reference else ())]
-    theirs = reference.quant_config if reference else None
-    powers = choices.recipe.arithmetic.has_powers_of_two
-    if theirs and choices.restore_mtp:
-        powers &= theirs.powers_of_two  # the label would round restored float scales
-    groups = _groups(quantized, choices)
-    ours = format.write(QuantConfig(format.name, groups, powers, skipped, cache))
-    if reference and _has_config_of(reference, choices):
-        precisions = like.precisions_of(reference)
-        same_set = all(
-            precisions.get(precision_group(tensor.name)) == bool(scheme)
-            for (tensor, _, scheme, *_), _, _ in units
-            if is_weight_matrix(tensor.name, tensor.shape)
-        )
-        ours = like.config_like(reference.quantization or {}, ours, format, same_set)
-    config = without_fp4_experts(source.config)
-    if reference and choices.encodings:
-        config = _placed_like(reference.config, config, ours)
-    else:
-        beside = keys_beside(source.rules, [choices.experts or choices.scheme])
-        config = with_quantization(config | beside, ours)
-    return with_bf16_dtype(config) if choices.round_to_bf16 else config
+    modules = {}
+    for unit in units:
+        name = unit.output.tensor.name
+        if unit.output.scheme and not is_later_expert(name):
+            group = unit.group or settings.group_of(name)
+            modules[experts_module(name) or module_of(name)] = group.scheme, group.activations
+    groups = config_groups(modules, settings.rules)
+    return format.write(QuantConfig(format.name, groups, _has_powers(settings), skipped, cache))
 
 
-def repeating_files(config: Document, choices: Choices) -> dict[str, Document]:
-    """Return ModelOpt's second file, which NVIDIA's hybrids in the fp8 format have too."""
-    quantization = quantization_config(config) or {}
-    is_hybrid = choices.encodings and choices.format == FP8 and "quant_algo" in quantization
-    return FORMATS[MODELOPT if is_hybrid else choices.output_format.name].files(quantization)
+def _has_powers(settings: Settings) -> bool:
+    """transformers rounds the scales of a checkpoint whose config says so."""
+    fp8 = [group for group in settings.used if not group.scheme.element.packed] or [settings.main]
+    reference = settings.reference if settings.request.restore_mtp else None
+    if reference and reference.quant_config and not reference.quant_config.powers_of_two:
+        return False
+    return all(group.recipe.arithmetic.has_powers_of_two for group in fp8)
 
 
-def _has_config_of(reference: Checkpoint, choices: Choices) -> bool:
+def _has_config_of(reference: Checkpoint, settings: Settings) -> bool:
     theirs = reference.quant_config
-    same = theirs and (theirs.format, str(theirs.scheme)) == (choices.format, str(choices.scheme))
-    same = same and bool(reference.static_fp8) == choices.static_inputs
-    return bool(choices.encodings or (same and like.is_plain(reference) and not choices.experts))
+    if settings.in_full or not theirs:
+        return settings.in_full
+    same = (theirs.format, str(theirs.scheme)) == (settings.format.name, str(settings.rest.scheme))
+    same &= bool(reference.static_fp8) == settings.static_inputs
+    return same and has_one_fp8_scheme(reference) and len(settings.groups) == 1
+
+
+def _like(
+    reference: Checkpoint, quantization: Document, units: Sequence[Unit], settings: Settings
+) -> Document:
+    precisions = like.precisions_of(reference)
+    outputs = ((unit.output.tensor, unit.output.scheme) for unit in units)
+    same_set = all(
+        precisions.get(precision_group(tensor.name)) == bool(scheme)
+        for tensor, scheme in outputs
+        if is_weight_matrix(tensor.name, tensor.shape)
+    )
+    return like.config_like(reference.quantization or {}, quantization, settings.format, same_set)
+
+
+def _bars_transformers(settings: Settings, output: Checkpoint) -> bool:
+    reader, reference = settings.reader, settings.reference
+    words = {reader.word, settings.scheme_name, settings.format.name}
+    if settings.static_inputs:
+        words.add(STATIC)
+    if settings.is_mix:
+        words.update(scheme.name for scheme in output.all_schemes)
+    if reference and not reader.engine and is_barred(reference.config):
+        words.add("default")  # as the reference was
+    for scheme in output.linear_schemes[1]:
+        words |= {"experts", f"{scheme.name}-experts"}
+    return bool(defaults_for(output.rules.architecture.model_type, words).get("bar"))
+
+
+def repeating_files(config: Document, settings: Settings) -> dict[str, Document]:
+    """Return ModelOpt's second file, which NVIDIA's hybrids in the fp8 format have too."""
+    quantization, format = quantization_config(config) or {}, settings.format
+    is_hybrid = settings.in_full and format.name == FP8 and "quant_algo" in quantization
+    return (FORMATS[MODELOPT] if is_hybrid else format).files(quantization)
 
 
 def _placed_like(theirs: Document, config: Document, quantization: Document) -> Document:
@@ -94,22 +139,3 @@ def _placed_like(theirs: Document, config: Document, quantization: Document) -> 
         if isinstance(config.get(name), dict) and KEY in theirs.get(name, ()):
             return config | {name: config[name] | {KEY: quantization}}
     return config | {KEY: quantization}
-
-
-def _groups(quantized: Sequence[str], choices: Choices) -> tuple[Group, ...]:
-    """Group the modules by scheme. The first group takes every linear that no other one names."""
-    if not (choices.experts or choices.encodings):
-        return (Group(choices.scheme, activations=activations_of(encoding_of("", choices))),)
-    names = {experts_module(name) or module_of(name): name for name in quantized}
-    modules = defaultdict[tuple[Scheme, str], list[str]](list)
-    for module, name in sorted(names.items(), key=lambda one: one[0].endswith(".experts")):
-        if not is_table(name):
-            encoding = encoding_of(name, choices)
-            modules[encoding.scheme.plain, activations_of(encoding)].append(module)
-    routed = [module for module in names if module.endswith(".experts")]
-    groups: list[Group] = []
-    for (scheme, activations), own in modules.items():
-        each = (f"re:{re.escape(one)}\\..*" if one in routed else one for one in own)
-        targets = () if not groups else (ROUTED_EXPERTS,) if own == routed else tuple(each)
-        groups.append(Group(scheme, targets, not groups, activations, tuple(in_order(own))))
-    return tuple(groups)

@@ -1,64 +1,69 @@
 """Plan an FP8 KV cache. A static one stores scales, in the engine's layout; a dynamic one none."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 
 import numpy as np
 
 from fp8convert.engines.engines import ENGINES, Engine, reads
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.messages import Note, some
 from fp8convert.model.names import layer_of
 from fp8convert.model.rules import Rules
 from fp8convert.model.weights import Parameter
-from fp8convert.planning.choices import Choices, KvScales
+from fp8convert.planning.request import KvScales
+from fp8convert.planning.settings import Settings
 from fp8convert.planning.units import Unit
 from fp8convert.quant.schemes import E4M3
 from fp8convert.storage.documents import Document
 from fp8convert.storage.tensors import Tensor
 
 
-def check_kv_choice(choices: Choices) -> list[Note]:
-    engine = _reader(choices)
-    if choices.kv_cache == "static":
+def check_kv_choice(settings: Settings) -> list[Note]:
+    engine = _reader(settings)
+    if settings.request.kv_cache == "static":
         if not engine.static_kv:
             able = " or ".join(name for name, other in ENGINES.items() if other.static_kv)
             raise Fp8ConvertError(
                 f"{engine.name} reads no KV cache scales. Drop --kv-cache, or give --engine {able}."
             )
         return [Note(engine.static_kv.advice)]
-    if choices.kv_cache is None:
+    if settings.request.kv_cache is None:
         return []
     if not engine.dynamic_kv:
         raise Fp8ConvertError(
             f"A dynamic KV cache is FastDeploy's; {engine.name} would use a scale of 1.0. "
             "Use --kv-cache static, with --kv-text or --kv-scales."
         )
-    if not reads(engine, choices.output_format.name, choices.scheme):
+    if not _reads_all(engine, settings):
         raise Fp8ConvertError(
             "A dynamic KV cache is FastDeploy's, which loads only --format fp8 with --scheme "
             "block. Choose those, or use --kv-cache static."
         )
     text = "The dynamic KV cache is for FastDeploy; other engines would use a scale of 1.0."
-    return [Note(f"{text} {engine.dynamic_kv}", warning=choices.engine is None)]
+    return [Note(f"{text} {engine.dynamic_kv}", warning=settings.reader.engine is None)]
 
 
-def output_kv_cache(source: Checkpoint, choices: Choices) -> tuple[str | None, list[Note]]:
+def output_kv_cache(settings: Settings) -> tuple[str | None, list[Note]]:
     """Return the chosen KV cache, or else a quantized source's if it can be carried over."""
-    theirs = source.quant_config.kv_cache if choices.requantize and source.quant_config else None
-    if choices.kv_cache or theirs != "dynamic":
-        return choices.kv_cache or theirs, []
-    engine = _reader(replace(choices, kv_cache=theirs))
-    if engine.dynamic_kv and reads(engine, choices.output_format.name, choices.scheme):
+    config = settings.source.quant_config if settings.source else None
+    theirs = config.kv_cache if config else None
+    if settings.request.kv_cache or theirs != "dynamic":
+        return settings.request.kv_cache or theirs, []
+    engines = [settings.reader.engine] if settings.reader.engine else ENGINES.values()
+    if any(engine.dynamic_kv and _reads_all(engine, settings) for engine in engines):
         return theirs, []
     text = "The source has FastDeploy's dynamic KV cache, which this output cannot have."
     return None, [Note(text, warning=True)]
 
 
-def _reader(choices: Choices) -> Engine:
-    return choices.target or next(engine for engine in ENGINES.values() if engine.static_kv)
+def _reads_all(engine: Engine, settings: Settings) -> bool:
+    return all(reads(engine, settings.format.name, group.scheme) for group in settings.used)
+
+
+def _reader(settings: Settings) -> Engine:
+    return settings.reader.target or next(engine for engine in ENGINES.values() if engine.static_kv)
 
 
 def attention_modules(tensors: Iterable[Tensor], rules: Rules) -> dict[int, str]:
@@ -97,40 +102,55 @@ def parse_kv_scales(values: Document, label: str) -> KvScales:
     return scales
 
 
-def static_units(tensors: Sequence[Tensor], rules: Rules, choices: Choices) -> list[Unit]:
-    heads, units, missing = rules.architecture.kv_heads, [], []
-    engine, format = _reader(choices), choices.output_format
+def static_units(
+    tensors: Sequence[Tensor], settings: Settings, scales: KvScales | None
+) -> list[Unit]:
+    """Without `scales`, only the units' sizes are right."""
+    engine, format = _reader(settings), settings.format
     if not (support := engine.formats.get(format.name)):
         raise Fp8ConvertError(f"The {format.name} format has no static KV cache. Drop --kv-cache.")
+    modules, heads = (
+        attention_modules(tensors, settings.rules),
+        settings.rules.architecture.kv_heads,
+    )
+    if scales is not None:
+        _refuse_other_layers(scales, tensors)
+        _refuse_gaps(scales, modules, heads)
+    units = []
+    for layer, kind in product(sorted(modules), "kv"):
+        given = (1.0,) if scales is None else scales[layer][kind]
+        if engine.static_kv and engine.static_kv.amax_by_head:
+            values = np.resize(np.array(given) * E4M3.maximum, heads or len(given))
+        else:
+            values = np.full(format.tensor_scale_shape, max(given))
+        name = f"{modules[layer]}.{support.kv_scale.format(kind=kind)}"
+        output = Parameter(Tensor(name, "F32", values.shape))
+        units.append(Unit(output, values.astype("<f4").tobytes()))
+    return units
+
+
+def _refuse_other_layers(scales: KvScales, tensors: Sequence[Tensor]) -> None:
     last = max(layer_of(tensor.name) or 0 for tensor in tensors)
-    # One layer more is a multi-token-prediction layer.
-    if beyond := [layer for layer in choices.kv_scales or () if layer > last + 1]:
+    if max(scales, default=0) > last + 1:  # one layer more is a multi-token-prediction layer
         raise Fp8ConvertError(
-            f"There are KV cache scales for layer {max(beyond)}, and the model ends at {last}. "
+            f"There are KV cache scales for layer {max(scales)}, and the model ends at {last}. "
             "Give this model's scales."
         )
-    for layer, module in sorted(attention_modules(tensors, rules).items()):
-        for kind in "kv":
-            scales = choices.kv_scales
-            given = (1.0,) if scales is None else scales.get(layer, {}).get(kind)
-            if not given:
-                missing.append(f"{module}.{kind}_scale")
-                continue
-            if len(given) not in (1, heads or len(given)):
-                raise Fp8ConvertError(
-                    f"{module}.{kind}_scale has {len(given)} values, and the model {heads} KV "
-                    "heads. Give one value, or one for each head."
-                )
-            name = f"{module}.{support.kv_scale.format(kind=kind)}"
-            if engine.static_kv and engine.static_kv.amax_by_head:
-                values = np.resize(np.array(given) * E4M3.maximum, heads or len(given))
-            else:
-                values = np.full(format.tensor_scale_shape, max(given))
-            output = Parameter(Tensor(name, "F32", values.shape))
-            units.append(Unit(output, values.astype("<f4").tobytes()))
+
+
+def _refuse_gaps(scales: KvScales, modules: Mapping[int, str], heads: int | None) -> None:
+    missing = []
+    for layer, kind in product(sorted(modules), "kv"):
+        name, given = f"{modules[layer]}.{kind}_scale", scales.get(layer, {}).get(kind)
+        if not given:
+            missing.append(name)
+        elif heads and len(given) not in (1, heads):
+            raise Fp8ConvertError(
+                f"{name} has {len(given)} values, and the model {heads} KV heads. Give one value, "
+                "or one for each head."
+            )
     if missing:
         raise Fp8ConvertError(
             f"The KV cache's scales lack {some(missing)}. Give every layer's, or calibrate them "
             "with --kv-text."
         )
-    return units

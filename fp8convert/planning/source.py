@@ -2,14 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint, is_of_activations
 from fp8convert.messages import Note, some
 from fp8convert.model.completeness import config_mismatches, missing_parts
 from fp8convert.model.decoder import Certainty, Decoder, Mismatch
-from fp8convert.planning.choices import Choices
+from fp8convert.model.settings import IF_IT_LOADS
+from fp8convert.planning.request import Request
 from fp8convert.storage.account import notes_on
 from fp8convert.storage.listing import NO_DIFFUSERS, PIPELINE, refuse_placeholders
 from fp8convert.storage.tensors import DTYPE_BITS, Tensor
@@ -36,47 +38,61 @@ _FP32_NOTE = (
 )
 
 
-def check_source(
-    source: Checkpoint, choices: Choices
-) -> tuple[list[Tensor], list[Tensor], list[Note]]:
-    """Return the tensors to convert, the tensors to drop, and notes on both."""
-    if choices.dequantize and not (source.quantized or choices.lora):
-        raise Fp8ConvertError(
-            f"{source.name} has no FP8 or FP4 weight. Give a quantized checkpoint."
-        )
-    if is_fp8 := choices.dequantize or choices.requantize:
+class CheckedSource(NamedTuple):
+    tensors: list[Tensor]
+    dropped: list[Tensor]
+    notes: list[Note]
+
+
+def check_source(source: Checkpoint, request: Request, requantizes: bool) -> CheckedSource:
+    if requantizes:
         source.refuse_faults()
     elif codes := source.unmerged.quantized:
-        kind = "FP4" if codes[0].name in source.unmerged.stored else "FP8"
+        kind = "FP4" if source.unmerged.parameter(codes[0]).stored else "FP8"
         raise Fp8ConvertError(
             f"{source.name} is already quantized: it has {codes[0].name} in {kind}. Add "
             "--requantize to convert those weights, or give the model that it was made from."
         )
+
+    def is_dropped(name: str) -> bool:
+        """A new KV cache replaces the old scales."""
+        if not ((requantizes or request.kv_cache) and is_of_activations(name)):
+            return False
+        return bool(request.kv_cache) if KV_TENSOR.search(name) else requantizes
+
+    tensors, _, notes = checked = _without(source, is_dropped)
+    _refuse_other_layouts(source)
+    for tensor in tensors:
+        if tensor.name not in source.schemes:
+            refuse_quantized(tensor, source.name)
+    notes += _check_conformance(tensors, source)
+    if not request.round_to_bf16 and _is_mostly_fp32(tensors):
+        notes.append(Note(_FP32_NOTE.format(source.name)))
+    return checked
+
+
+def check_quantized_source(source: Checkpoint, has_adapter: bool) -> CheckedSource:
+    """Check a source that is to become bf16."""
+    if not (source.quantized or has_adapter):
+        raise Fp8ConvertError(
+            f"{source.name} has no FP8 or FP4 weight. Give a quantized checkpoint."
+        )
+    source.refuse_faults()
+    return _without(source, is_of_activations)
+
+
+def _without(source: Checkpoint, is_dropped: Callable[[str], bool]) -> CheckedSource:
     refuse_placeholders(source.listing)
-    tensors, dropped, notes = list[Tensor](), list[Tensor](), list(source.notes)
-    notes += notes_on(source.listing.account)
+    checked = CheckedSource([], [], [*source.notes, *notes_on(source.listing.account)])
     for name, tensor in source.tensors.items():
-        # A new KV cache replaces the old scales. Dequantizing drops them too.
-        if (choices.kv_cache or is_fp8) and KV_TENSOR.search(name):
-            drop = bool(choices.kv_cache) or choices.dequantize
-        else:
-            drop = is_fp8 and is_of_activations(name)
-        (dropped if drop else tensors).append(tensor)
-    if dropped:
-        names = some([tensor.name for tensor in dropped])
-        notes.append(Note(f"Dropped, as scales of activations or of a KV cache: {names}."))
-    if not choices.dequantize:
-        _refuse_other_layouts(source)
-        for tensor in tensors:
-            if tensor.name not in source.schemes:
-                refuse_quantized(tensor, source.name)
-        notes += _check_conformance(tensors, source)
-        if not choices.round_to_bf16 and _is_mostly_fp32(tensors, source):
-            notes.append(Note(_FP32_NOTE.format(source.name)))
-    return tensors, dropped, notes
+        (checked.dropped if is_dropped(name) else checked.tensors).append(tensor)
+    if checked.dropped:
+        names = some([tensor.name for tensor in checked.dropped])
+        checked.notes.append(Note(f"Dropped, as scales of activations or of a KV cache: {names}."))
+    return checked
 
 
-def _is_mostly_fp32(tensors: Sequence[Tensor], source: Checkpoint) -> bool:
+def _is_mostly_fp32(tensors: Sequence[Tensor]) -> bool:
     sizes = Counter[str]()
     for tensor in tensors:
         if len(tensor.shape) > 1:
@@ -126,7 +142,8 @@ def _check_conformance(tensors: Sequence[Tensor], source: Checkpoint) -> list[No
     mismatches = config_mismatches(Decoder(parameters, source.listing, source.rules))
     if first := next(filter(_stops, mismatches), None):
         raise Fp8ConvertError(
-            f"{source.name} does not fit its config. {first.text} {_NEXT_STEPS[first.kind]}"
+            f"{source.name} does not fit its config. {first.text} {_NEXT_STEPS[first.kind]} "
+            f"{IF_IT_LOADS}"
         )
     texts = (f"The source may not fit its config. {one.text}" for one in mismatches[:3])
     return [Note(text, warning=True) for text in texts]

@@ -8,8 +8,8 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.model.names import usual_name
 from fp8convert.model.rules import HOLDS, Experts
 from fp8convert.model.weights import Fused, Parameter
-from fp8convert.planning.choices import Choices, encoding_of
-from fp8convert.planning.selection import Decision
+from fp8convert.planning.assign import Decision
+from fp8convert.planning.settings import Settings, WeightGroup
 from fp8convert.quant.schemes import ELEMENTS
 from fp8convert.storage.tensors import Tensor
 
@@ -17,42 +17,41 @@ from fp8convert.storage.tensors import Tensor
 class Stack(NamedTuple):
     output: Parameter
     members: list[Tensor]  # in the order of `output.weights(split=True)`
+    group: WeightGroup | None = None
 
 
-def stacks_of(
-    decisions: Sequence[Decision], experts: Experts | None, layout: str, choices: Choices
-) -> list[Stack]:
-    """`layout` is that of quantized experts. The others get the one of the family's bf16 model."""
+def stacks_of(decisions: Sequence[Decision], settings: Settings) -> list[Stack]:
+    """Quantized experts get their group's layout, and the others that of the bf16 model."""
+    experts = settings.rules.experts
     if not experts or experts.stacks is None:
         return []
-    groups = defaultdict[str, list[Decision]](list)
+    members = defaultdict[str, list[Decision]](list)
     for decision in decisions:
         if name := experts.stack_of(decision.tensor.name):
-            groups[name].append(decision)
-    stacks = (_stack(name, group, experts, layout, choices) for name, group in groups.items())
-    return list(filter(None, stacks))
+            members[name].append(decision)
+    rounds = settings.request.round_to_bf16
+    return list(filter(None, (_stack(name, members[name], experts, rounds) for name in members)))
 
 
-def _stack(
-    name: str, group: list[Decision], experts: Experts, layout: str, choices: Choices
-) -> Stack | None:
+def _stack(name: str, decisions: list[Decision], experts: Experts, rounds: bool) -> Stack | None:
     module, _, last = usual_name(name).rpartition(".")
     parts = tuple(experts.names[place] for place in HOLDS[last])
-    members = _in_order(group, module, parts)
-    first, quantize = members[0], group[0].quantize
+    members = _in_order(decisions, module, parts)
+    first, group = members[0], decisions[0].group
     rows, cols = first.shape
-    in_out = layout == "in_out" if quantize else experts.is_in_out_in_bf16(cols, rows * len(parts))
+    in_out = (
+        group.layout == "in_out" if group else experts.is_in_out_in_bf16(cols, rows * len(parts))
+    )
     sides = (cols, rows * len(parts)) if in_out else (rows * len(parts), cols)
     shape, fused = (len(members) // len(parts), *sides), Fused(in_out, module, parts)
-    if not quantize:
-        rounded = first.dtype in ELEMENTS or (choices.round_to_bf16 and first.dtype == "F32")
+    if not group:
+        rounded = first.dtype in ELEMENTS or (rounds and first.dtype == "F32")
         tensor = Tensor(name, "BF16" if rounded else first.dtype, shape)
         return Stack(Parameter(tensor, fused=fused), members)
-    encoding = encoding_of(first.name, choices)
-    is_fusable = encoding.scheme.name in ("block", "channel")
-    if layout not in ("out_in", "in_out") or not is_fusable or rows % encoding.scheme.block.rows:
+    is_fusable = group.scheme.name in ("block", "channel") and not rows % group.scheme.block.rows
+    if group.layout not in ("out_in", "in_out") or not is_fusable:
         return None  # they stay split, and the engines' verdicts say who loads that
-    return Stack(encoding.parameter(name, shape, fused), members)
+    return Stack(group.encoding.parameter(name, shape, fused), members, group)
 
 
 def _in_order(group: Sequence[Decision], module: str, parts: Sequence[str]) -> list[Tensor]:

@@ -1,30 +1,25 @@
-"""Choose a format, scheme and block that engines load."""
+"""Choose a format and blocks that engines load."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from fp8convert.engines.engines import ENGINES, reads, was_read
-from fp8convert.engines.limits import Linear, is_misread_on_cpu
+from fp8convert.engines.limits import Linear, in_parts, is_misread_on_cpu
+from fp8convert.engines.targets import is_head
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats import FORMATS, has_static_form
 from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
 from fp8convert.formats.fp8 import FP8
 from fp8convert.formats.modelopt import MODELOPT
 from fp8convert.formats.vendors import GPT_OSS
-from fp8convert.messages import Note
-from fp8convert.model.names import rows_must_be_on_grid
-from fp8convert.model.rules import Rules
-from fp8convert.planning.choices import Choices, encoding_of
+from fp8convert.messages import Note, listed
+from fp8convert.model.names import is_later_expert, rows_must_be_on_grid
+from fp8convert.model.weights import Parameter
+from fp8convert.planning.assign import Decision
+from fp8convert.planning.settings import Settings, WeightGroup
 from fp8convert.quant.dtypes import ScaleDtype
-from fp8convert.quant.schemes import (
-    BLOCK_128,
-    CHANNEL,
-    MXFP4,
-    TENSOR,
-    WHOLE,
-    Block,
-    Scheme,
-)
+from fp8convert.quant.schemes import BLOCK_128, CHANNEL, WHOLE, Block, Scheme
 
 _AUTO_BLOCKS = (BLOCK_128, Block(64, 64), Block(32, 32))
 _BLOCK_SUPPORT = (
@@ -34,69 +29,119 @@ _BLOCK_SUPPORT = (
 _RAGGED = "On a CPU, transformers refuses such a weight, or silently loads wrong values."
 
 
-def choose_blocks(choices: Choices, weights: Collection[Linear]) -> tuple[Choices, list[Note]]:
-    """Settle the block of each scheme, and refuse FP4 weights that do not hold whole groups."""
-    experts = choices.experts
-    for weight in weights:
-        scheme = encoding_of(weight.name, choices).scheme
-        if scheme.element.packed and weight.cols % scheme.block.cols:
+class Use(NamedTuple):
+    """The weights that a group quantizes in the routed experts, or outside them."""
+
+    group: WeightGroup
+    routed: bool
+    weights: Sequence[Linear] = ()  # with one expert for each layer
+
+
+def uses_in(settings: Settings, decisions: Sequence[Decision] | None) -> list[Use]:
+    """Without decisions, as for a stream, assume that each group has weights."""
+    rest, experts = settings.rest, settings.experts
+    weights = defaultdict[tuple[WeightGroup, bool], list[Linear]](list)
+    if decisions is None:
+        weights.update({(group, group.choice.routed): [] for group in settings.named})
+        if not (experts or settings.keeps_rest) and rest.layout != "keep":
+            weights[rest, True] = []
+    tables = settings.source.own_tables if settings.source else ()
+    for decision in decisions or ():
+        name = decision.tensor.name
+        if decision.group and not (is_later_expert(name) or name in tables):
+            linear = _linear_of(decision)
+            weights[decision.group, linear.routed].append(linear)
+    if experts:
+        weights.setdefault((experts, True), [])
+    is_assumed = decisions is None and not settings.keeps_rest
+    if is_assumed or not weights or (rest, True) in weights:
+        weights.setdefault((rest, False), [])
+    model = settings.rules.architecture
+    return [Use(*key, in_parts(linears, model)) for key, linears in weights.items()]
+
+
+def _linear_of(decision: Decision) -> Linear:
+    tensor, fused = decision.tensor, decision.fused
+    if not fused:
+        return Linear(tensor.name, tensor.shape[0], tensor.shape[1], ".experts." in tensor.name)
+    rows, cols = Parameter(tensor, fused=fused).shape
+    name = f"{fused.module}.0.{fused.parts[0]}.weight"
+    return Linear(name, rows // len(fused.parts), cols, routed=True)
+
+
+def choose_blocks(
+    settings: Settings, uses: Sequence[Use]
+) -> tuple[dict[WeightGroup, Scheme], list[Note]]:
+    """Settle each group's block. All groups that leave it to the shapes get the same one."""
+    alike = defaultdict[tuple[Scheme, str | None], list[Use]](list)
+    for use in uses:
+        _refuse_partial_groups(use)
+        scheme = use.group.scheme.plain
+        if not settings.in_full and scheme.block.cols != WHOLE:
+            alike[scheme, use.group.why].append(use)
+    sized, notes = dict[WeightGroup, Scheme](), []
+    for (scheme, why), members in alike.items():
+        weights = [weight for use in members for weight in use.weights]
+        block, found = _choose_block(scheme, why, settings, weights)
+        sized |= {use.group: use.group.scheme.with_block(block) for use in members}
+        notes += found
+    return sized, notes
+
+
+def _refuse_partial_groups(use: Use) -> None:
+    scheme = use.group.scheme
+    for weight in use.weights if scheme.element.packed else ():
+        if weight.cols % scheme.block.cols:
             raise Fp8ConvertError(
                 f"{weight.name} [{weight.rows}, {weight.cols}] has no whole groups of "
                 f"{scheme.block.cols}, which {scheme.name} needs. Name it with --keep."
             )
-    if choices.encodings:
-        return choices, []
-    if not experts or experts.name == choices.scheme.name:
-        scheme, notes = _choose_block(choices.scheme, choices, weights)
-        return replace(choices, scheme=scheme, experts=experts and scheme), notes
-    scheme, notes = _choose_block(choices.scheme, choices, [w for w in weights if not w.routed])
-    experts, more = _choose_block(experts, choices, [w for w in weights if w.routed])
-    return replace(choices, scheme=scheme, experts=experts), notes + more
 
 
 def _choose_block(
-    scheme: Scheme, choices: Choices, weights: Collection[Linear]
-) -> tuple[Scheme, list[Note]]:
+    scheme: Scheme, chosen: str | None, settings: Settings, weights: Collection[Linear]
+) -> tuple[Block, list[Note]]:
     """Use 128x128, unless a block was chosen or no engine could serve these shapes with it."""
-    chosen, engine = choices.block_from, choices.target
-    if scheme.block.cols == WHOLE:
-        return scheme, []
+    engine = settings.reader.target
     sizes = [block for block in _AUTO_BLOCKS if not engine or engine.takes(block)]
-    if choices.format and not FORMATS[choices.format].describes(scheme.with_block(sizes[-1]), None):
+    if settings.format.why_not([scheme.with_block(sizes[-1])], []):
         sizes = sizes[:1]
-    obstacles = {block: _obstacle(weights, block, choices) for block in (*sizes, BLOCK_128)}
-    fitting = next((block for block in sizes if not obstacles[block]), None)
+    fitting = next((block for block in sizes if not _obstacle(weights, block, settings)), None)
     block = scheme.block if chosen or not scheme.is_block else fitting or BLOCK_128
-    notes = []
+    notes = _notes_on_edges(weights, block, fitting)
     if block != BLOCK_128 and scheme.is_block:
-        why = chosen or f"since {obstacles[BLOCK_128]}"
-        notes.append(Note(f"Blocks are {block}, {why}. {_BLOCK_SUPPORT}", warning=bool(chosen)))
+        why = chosen or f"since {_obstacle(weights, BLOCK_128, settings)}"
+        notes.insert(0, Note(f"Blocks are {block}, {why}. {_BLOCK_SUPPORT}", warning=bool(chosen)))
+    return block, notes
+
+
+def _notes_on_edges(weights: Collection[Linear], block: Block, fitting: Block | None) -> list[Note]:
     if obstacle := _unservable(weights, block):
         step = f"--block {fitting} fits" if fitting else "Name such weights with --keep"
         text = (
             f"Serving engines will not load this output, or load wrong scales, since {obstacle}. "
             f"{_RAGGED} {step}."
         )
-        notes.append(Note(text, warning=True))
-    elif ragged := next((weight for weight in weights if weight.rows % block.rows), None):
+        return [Note(text, warning=True)]
+    if ragged := next((weight for weight in weights if weight.rows % block.rows), None):
         text = f"{_off_grid(ragged, block)}. Serving engines accept that. {_RAGGED}"
-        notes.append(Note(text, warning=True))
-    return scheme.with_block(block), notes
+        return [Note(text, warning=True)]
+    return []
 
 
-def why_no_block(choices: Choices, weights: Collection[Linear]) -> str | None:
+def why_no_block(settings: Settings, weights: Collection[Linear]) -> str | None:
     """Describe a weight that is off the grid, if none of the usual blocks suits them all."""
-    obstacles = [_obstacle(weights, block, choices) for block in _AUTO_BLOCKS]
+    obstacles = [_obstacle(weights, block, settings) for block in _AUTO_BLOCKS]
     return obstacles[-1] if all(obstacles) else None
 
 
-def _obstacle(weights: Collection[Linear], block: Block, choices: Choices) -> str | None:
+def _obstacle(weights: Collection[Linear], block: Block, settings: Settings) -> str | None:
     """Describe a weight for which `--block auto` passes over this block."""
     if obstacle := _unservable(weights, block):
         return obstacle
-    for_transformers = choices.is_default or choices.engine_name == "transformers"
-    misread = choices.format == FP8 and is_misread_on_cpu((weight, block) for weight in weights)
-    if for_transformers and misread:
+    reader, is_fp8 = settings.reader, settings.format.name == FP8
+    for_transformers = reader.is_default or reader.engine_name == "transformers"
+    if for_transformers and is_fp8 and is_misread_on_cpu((weight, block) for weight in weights):
         return _off_grid(next(weight for weight in weights if weight.rows % block.rows), block)
     return None
 
@@ -114,124 +159,136 @@ def _off_grid(weight: Linear, block: Block) -> str:
     return f"{weight.name} [{weight.rows}, {weight.cols}] is off the {block} grid"
 
 
-def choose_format(choices: Choices, routed: bool) -> tuple[Choices, list[Note]]:
-    """Choose the first format that an engine loads. `routed` says whether experts are quantized."""
-    if choices.encodings:
-        return choices, []
-    scheme, engine, e8m0 = choices.scheme, choices.engine, has_e8m0_scales(choices)
-    engines = [engine] if engine else list(ENGINES.values())
-    if choices.is_default:  # `verify` fails what transformers alone loads
-        engines = [serving for serving in engines if serving.on_grid]
-    dense = None if choices.experts_only else scheme
-    experts = choices.experts or (scheme if routed else None)
-    schemes = [(one, routed) for one, routed in ((dense, False), (experts, True)) if one]
-    if static := choices.static_inputs:
-        _refuse_static(schemes)
+class Formats:
+    """Finds the first format that holds the groups, and that an engine loads."""
 
-    def can_write(format: str) -> bool:
-        has_activations = (FORMATS[format].has_activations(one, static) for one, _ in schemes)
-        return FORMATS[format].describes(dense, experts) and all(has_activations)
+    def __init__(self, settings: Settings, forced: str | None, preferred: str | None) -> None:
+        self._settings, self._engine = settings, settings.reader.engine
+        self._engines = [self._engine] if self._engine else list(ENGINES.values())
+        if settings.reader.is_default:  # `verify` fails what transformers alone loads
+            self._engines = [engine for engine in self._engines if engine.on_grid]
+        # compressed-tensors is the usual format for FP4, and the only one in which all engines
+        # agree on the names of static scales. ModelOpt's is no usual one for FP8.
+        usual = [FP8, COMPRESSED_TENSORS]
+        if any(group.scheme.element.packed or group.calibrated for group in settings.groups):
+            usual = [COMPRESSED_TENSORS, FP8, MODELOPT]
+        first = [preferred] if preferred and preferred != GPT_OSS else []
+        self._usual = list(dict.fromkeys(first + usual))
+        self._allowed = [forced] if forced else self._usual
 
-    def loads(format: str, e8m0: bool) -> bool:
-        if not can_write(format):
-            return False
-        able = (e for e in engines if not e8m0 or (e.e8m0 and FORMATS[format].e8m0_scales))
-        return format == GPT_OSS or any(
-            (one is engine and format == one.own_format)
-            or all(reads(one, format, s, r, static) for s, r in schemes)
-            for one in able
-        )
+    def likeliest(self) -> str:
+        """The format, if each group has weights and only that of --experts has routed ones."""
+        uses = uses_in(self._settings, None)  # no group has a layout for experts yet
+        return self._first_loading(uses) or self._allowed[0]
 
-    asked = [choices.format] if choices.format else _formats_in_order(choices)
-    format = next((format for format in asked if loads(format, e8m0)), None)
-    subject = f"{engine.name} does not load" if engine else "No engine loads"
-    if format is None:
-        fp32, formats = "--scale-dtype fp32", _formats_in_order(choices)
-        nearest = (
-            *(fp32 for one in asked if loads(one, False)),
-            *(f"--format {one}" for one in formats if loads(one, e8m0)),
-            *(f"--format {one} {fp32}" for one in formats if loads(one, False)),
-            f"--scheme block --format {FP8}"
-            + " --activations dynamic" * static
-            + f" {fp32}" * e8m0,
-        )
-        if engine and not was_read(engine, asked[0], filter(None, (dense, experts)), static):
-            subject = f"{engine.name} is not known to load"
-        what = f"the {scheme.name} scheme{' with e8m0 scales' * e8m0}"
-        what += f" and {choices.experts.name} experts" if choices.experts and dense else ""
-        if static:
-            what += " with static activations"
-        elif asked == [MODELOPT] and scheme.block == TENSOR:
-            what += " without --activations static"
-        if asked == [MODELOPT] and not can_write(MODELOPT):
-            subject, what = (
-                "fp8convert cannot write",
-                f"{what}, or {scheme} blocks," if scheme.is_block else what,
-            )
-        raise Fp8ConvertError(
-            f"{subject} {what} in the {' or the '.join(asked)} format. The nearest that loads is "
-            f"{nearest[0]}."
-        )
-    note = Note(f"The format is {format}: {subject.lower()} this in {asked[0]}.")
-    is_expected = format == asked[0] or not FORMATS[asked[0]].writable
-    return replace(choices, format=format), [] if is_expected else [note]
-
-
-def _refuse_static(schemes: Iterable[tuple[Scheme, bool]]) -> None:
-    """vLLM and SGLang refuse these, or would ignore the scales."""
-    for scheme, routed in schemes:
-        if not has_static_form(scheme):
+    def choose(self, uses: Sequence[Use]) -> tuple[str, list[Note]]:
+        _refuse_static(uses)
+        if not (format := self._first_loading(uses)):
             raise Fp8ConvertError(
-                f"The {scheme.name} scheme has no static activations: engines scale its inputs "
-                "group by group, as they come. Choose --scheme tensor, channel or nvfp4, or give "
-                "--activations dynamic."
+                f"{self._refusal(uses)}. The nearest that loads is {self._nearest(uses)}."
             )
-        if routed and scheme.block == CHANNEL:
+        first = self._allowed[0]
+        if format == first or not FORMATS[first].writable:
+            return format, []
+        cause = f"{self._subject.lower()} this in {first}"
+        return format, [] if self._settings.named else [Note(f"The format is {format}: {cause}.")]
+
+    @property
+    def _subject(self) -> str:
+        return f"{self._engine.name} does not load" if self._engine else "No engine loads"
+
+    def _first_loading(self, uses: Sequence[Use]) -> str | None:
+        e8m0 = _has_e8m0_scales(uses)
+        return next((name for name in self._allowed if self._loads(name, uses, e8m0)), None)
+
+    def _loads(self, format: str, uses: Sequence[Use], e8m0: bool) -> bool:
+        if _why_unwritable(format, uses):
+            return False
+        if e8m0 and not FORMATS[format].e8m0_scales:
+            return False
+        return format == GPT_OSS or any(
+            (engine is self._engine and format == engine.own_format)
+            or all(reads(engine, format, g.scheme, routed, g.calibrated) for g, routed, _ in uses)
+            for engine in self._engines
+            if engine.e8m0 or not e8m0
+        )
+
+    def _refusal(self, uses: Sequence[Use]) -> str:
+        first, subject, engine = self._allowed[0], self._subject, self._engine
+        where = f"in the {' or the '.join(self._allowed)} format"
+        fault = _why_unwritable(first, uses) if len(self._allowed) == 1 else None
+        if fault and (self._settings.named or first == MODELOPT):
+            return f"fp8convert cannot write {self._described(uses)} {where}: {fault}"
+        schemes, static = (use.group.scheme for use in uses), _is_static(uses)
+        if engine and not was_read(engine, first, schemes, static):
+            subject = f"{engine.name} is not known to load"
+        return f"{subject} {self._described(uses)} {where}"
+
+    def _described(self, uses: Sequence[Use]) -> str:
+        names = list(dict.fromkeys(use.group.scheme.name for use in uses))
+        experts, has_dense = self._settings.experts, not all(use.routed for use in uses)
+        if self._settings.named and len(names) > 1:
+            text, experts = f"a mix of {listed(names, 'and')}", None
+        else:
+            text = f"the {min(uses, key=lambda use: use.routed).group.scheme.name} scheme"
+        if _has_e8m0_scales(uses):
+            text += " with e8m0 scales"
+        if experts and has_dense:
+            text += f" and {experts.scheme.name} experts"
+        return f"{text} with static activations" if _is_static(uses) else text
+
+    def _nearest(self, uses: Sequence[Use]) -> str:
+        fp32, e8m0 = "--scale-dtype fp32", _has_e8m0_scales(uses)
+        last = ["--scheme block --format", FP8]
+        if _is_static(uses):
+            last.append("--activations dynamic")
+        options = (
+            *(fp32 for name in self._allowed if self._loads(name, uses, False)),
+            *(f"--format {name}" for name in self._usual if self._loads(name, uses, e8m0)),
+            *(f"--format {name} {fp32}" for name in self._usual if self._loads(name, uses, False)),
+            *(["one scheme for all groups"] if self._settings.named else []),
+            " ".join([*last, fp32] if e8m0 else last),
+        )
+        return options[0]
+
+
+def _why_unwritable(name: str, uses: Sequence[Use]) -> str | None:
+    format, dense, experts, head = FORMATS[name], list[Scheme](), list[Scheme](), None
+    for group, routed, weights in uses:
+        if not format.has_activations(group.scheme, group.calibrated):
+            kind = "has no" if group.calibrated else "needs"
+            return f"its {group.scheme.name} scheme {kind} --activations static"
+        if weights and all(is_head(weight.name) for weight in weights):
+            head = group.scheme
+        else:
+            (experts if routed else dense).append(group.scheme)
+    kinds = {(use.group.scheme.plain, use.group.calibrated) for use in uses}
+    if name == FP8 and len(kinds) > len({scheme for scheme, _ in kinds}):
+        return "its config has one kind of activations for all weights"
+    return format.why_not(dense, experts, head)
+
+
+def _is_static(uses: Iterable[Use]) -> bool:
+    return any(use.group.calibrated for use in uses)
+
+
+def _has_e8m0_scales(uses: Iterable[Use]) -> bool:
+    """Return whether e8m0 scales were chosen, as opposed to being required by the scheme."""
+    chosen = (use.group.recipe for use in uses if not use.group.scheme.fixed_scales)
+    return any(recipe.arithmetic.scale_dtype is ScaleDtype.E8M0 for recipe in chosen)
+
+
+def _refuse_static(uses: Iterable[Use]) -> None:
+    """vLLM and SGLang refuse these, or would ignore the scales."""
+    for group, routed, _ in sorted(uses, key=lambda use: use.routed):
+        if group.calibrated and not has_static_form(group.scheme):
+            raise Fp8ConvertError(
+                f"The {group.scheme.name} scheme has no static activations: engines scale its "
+                "inputs group by group, as they come. Choose --scheme tensor, channel or nvfp4, or "
+                "give --activations dynamic."
+            )
+        if group.calibrated and routed and group.scheme.block == CHANNEL:
             raise Fp8ConvertError(
                 "Engines load no routed experts in the channel scheme with static activations. "
                 "Choose --scheme tensor, or give --activations dynamic."
             )
-
-
-def _formats_in_order(choices: Choices) -> list[str]:
-    """compressed-tensors is the usual format for FP4, and ModelOpt's is no usual one for FP8.
-
-    Only in compressed-tensors do all engines agree on the names of static scales.
-    """
-    is_fp4 = any(one.element.packed for one in (choices.scheme, choices.experts) if one)
-    usual = [FP8, COMPRESSED_TENSORS]
-    if is_fp4 or choices.static_inputs:
-        usual = [COMPRESSED_TENSORS, FP8, MODELOPT]
-    first = [choices.preferred_format] if choices.preferred_format not in (None, GPT_OSS) else []
-    return list(dict.fromkeys(filter(None, first + usual)))
-
-
-def for_interleaved_experts(choices: Choices, rules: Rules) -> tuple[Choices, list[Note]]:
-    """gpt-oss has a format of its own, which holds MXFP4 experts and nothing else."""
-    interleaved = rules.experts is not None and rules.experts.interleaved
-    if choices.format == GPT_OSS and not interleaved:
-        raise Fp8ConvertError(f"--format {GPT_OSS} is gpt-oss's own. Drop it for this family.")
-    asked = choices.experts or choices.preferred_format == GPT_OSS or choices.format == GPT_OSS
-    is_mxfp4 = (experts := choices.experts or choices.scheme).plain == MXFP4
-    if (
-        not (interleaved and asked and is_mxfp4 and choices.format in (None, GPT_OSS))
-        or choices.encodings
-    ):
-        return choices, []
-    text = f"The format is {GPT_OSS}, gpt-oss's own, in which all but the experts stay bf16."
-    choices = replace(choices, format=GPT_OSS, experts=experts, experts_only=True)
-    return only_experts(choices), [Note(text)]
-
-
-def only_experts(choices: Choices) -> Choices:
-    """Make the experts' scheme the main one, when nothing else is quantized."""
-    if not choices.experts or choices.encodings:
-        return choices
-    recipe = (choices.recipe, *choices.other_recipes)[-1]
-    return replace(choices, scheme=choices.experts, recipe=recipe, other_recipes=())
-
-
-def has_e8m0_scales(choices: Choices) -> bool:
-    """Return whether e8m0 scales were chosen, as opposed to being required by the scheme."""
-    dtype = choices.recipe.arithmetic.scale_dtype
-    return dtype is ScaleDtype.E8M0 and not choices.scheme.fixed_scales

@@ -1,6 +1,5 @@
 """What each tensor of the source becomes, and the jobs that fill it."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,12 +8,12 @@ from typing import NamedTuple
 
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.checkpoint import Checkpoint
-from fp8convert.formats.encoding import Encoding, input_scale_name
-from fp8convert.model.names import is_table, precision_group, scale_groups
+from fp8convert.formats.encoding import input_scale_name
+from fp8convert.model.names import is_table, scale_groups
 from fp8convert.model.weights import Parameter, Weight, is_transposed_in_bf16
-from fp8convert.planning.choices import Choices, encoding_of
+from fp8convert.planning.assign import Decision
 from fp8convert.planning.input_scales import scale_bytes
-from fp8convert.planning.selection import Decision
+from fp8convert.planning.settings import Settings, StaticScales, WeightGroup
 from fp8convert.planning.stacks import Stack, stacks_of
 from fp8convert.quant.dtypes import Dtype
 from fp8convert.quant.schemes import ELEMENTS, TENSOR
@@ -29,93 +28,83 @@ class Unit(NamedTuple):
     output: Parameter
     fill: bytes | Callable[[Parameter], Iterable[Job]]  # its bytes, or its jobs once it has offsets
     source: str = ""  # the file that it comes from, if any
+    group: WeightGroup | None = None  # if it is quantized here
 
 
-class Outputs:
-    """Give each output tensor its name, dtype and shape."""
+def outputs_of(
+    decision: Decision, settings: Settings, slabs: int = 1, turned: bool = False
+) -> list[Parameter]:
+    """Return one parameter or, when fused experts are split, one per module of each expert.
 
-    def __init__(self, choices: Choices, experts_layout: str) -> None:
-        self._choices, self._layout = choices, experts_layout
-        self._encodings: dict[str, Encoding] = {}
-
-    def encoding(self, name: str) -> Encoding:
-        varies = self._choices.experts or self._choices.encodings
-        key = precision_group(name) if varies else ""
-        return self._encodings.get(key) or self._encodings.setdefault(
-            key, encoding_of(name, self._choices)
+    A source's `slabs` stay, since no block can be made from two of them. Fused experts that are
+    `turned` change their last two sides as they become bf16.
+    """
+    tensor, fused, group = decision.tensor, decision.fused, decision.group
+    if not group:
+        return [Parameter(_unquantized(tensor, settings, turned))]
+    encoding = group.encoding
+    if slabs > 1 and encoding.scheme.block == TENSOR:
+        raise Fp8ConvertError(
+            f"{tensor.name} is a stack of slabs with their own scales, which cannot become "
+            "one. Choose another scheme, or run `fp8convert dequantize` first."
         )
+    if slabs > 1 and tensor.shape[0] // slabs % encoding.scheme.block.rows:
+        encoding = encoding._replace(scheme=replace(encoding.scheme, slabs=slabs))
+    if not fused:
+        return [encoding.parameter(tensor.name, tensor.shape)]
+    source = Parameter(tensor, fused=fused)
+    if group.layout == "split":
+        return [encoding.parameter(w.name, w.values.shape) for w in source.weights(split=True)]
+    fused = fused._replace(in_out=group.layout == "in_out")
+    shape = source.shape[::-1] if fused.in_out else source.shape
+    return [encoding.parameter(tensor.name, (tensor.shape[0], *shape), fused)]
 
-    def of(self, decision: Decision, slabs: int = 1, turned: bool = False) -> list[Parameter]:
-        """Return one parameter or, when fused experts are split, one per module of each expert.
 
-        A source's `slabs` stay, since no block can be made from two of them. Fused experts that
-        are `turned` change their last two sides as they become bf16.
-        """
-        tensor, fused = decision.tensor, decision.fused
-        if not decision.quantize:
-            return [Parameter(self._unquantized(tensor, turned))]
-        encoding = self.encoding(tensor.name)
-        if slabs > 1 and encoding.scheme.block == TENSOR:
-            raise Fp8ConvertError(
-                f"{tensor.name} is a stack of slabs with their own scales, which cannot become "
-                "one. Choose another scheme, or run `fp8convert dequantize` first."
-            )
-        if slabs > 1 and tensor.shape[0] // slabs % encoding.scheme.block.rows:
-            encoding = encoding._replace(scheme=replace(encoding.scheme, slabs=slabs))
-        if not fused:
-            return [encoding.parameter(tensor.name, tensor.shape)]
-        source = Parameter(tensor, fused=fused)
-        if self._layout == "split":
-            return [encoding.parameter(w.name, w.values.shape) for w in source.weights(split=True)]
-        fused = fused._replace(in_out=self._layout == "in_out")
-        shape = source.shape[::-1] if fused.in_out else source.shape
-        return [encoding.parameter(tensor.name, (tensor.shape[0], *shape), fused)]
+def input_scale_of(output: Parameter, group: WeightGroup, settings: Settings) -> Tensor | None:
+    """Return the static scale of a weight's inputs, if it gets one."""
+    name, encoding, like = output.tensor.name, group.encoding, settings.reference
+    if not (encoding.input_scale and output.scales) or is_table(name):
+        return None
+    shape = output.tensor.shape[:1] if output.fused else encoding.scalar
+    usual = Tensor(input_scale_name(name, encoding.input_scale), "F32", shape)
+    if output.global_scale or not (like and (theirs := like.input_scale(name))):
+        return usual
+    # Where FP8 weights are stored as the reference's are, so are their inputs' scales.
+    scales = like.parameter(output.tensor).scales
+    alike = scales and scales[:3] == output.scales[:3]
+    fits = theirs.dtype in ("F32", "BF16") and prod(theirs.shape) in (1, prod(shape))
+    return Tensor(*theirs[:3]) if alike and fits else usual
 
-    def input_scale(self, output: Parameter) -> Tensor | None:
-        """Return the static scale of a weight's inputs, if it gets one."""
-        if not (output.scales and (output.global_scale or self._choices.static_inputs)):
-            return None
-        name, like = output.tensor.name, self._choices.like
-        if not (encoding := self.encoding(name)).input_scale or is_table(name):
-            return None
-        shape = output.tensor.shape[:1] if output.fused else encoding.scalar
-        ours = Tensor(input_scale_name(name, encoding.input_scale), "F32", shape)
-        if output.global_scale or not (like and (theirs := like.input_scale(name))):
-            return ours
-        # Where FP8 weights are stored as the reference's are, so are their inputs' scales.
-        scales = like.parameter(output.tensor).scales
-        alike = scales and scales[:3] == output.scales[:3]
-        fits = theirs.dtype in ("F32", "BF16") and prod(theirs.shape) in (1, prod(shape))
-        return Tensor(*theirs[:3]) if alike and fits else ours
 
-    def _unquantized(self, tensor: Tensor, turned: bool) -> Tensor:
-        choices, (name, dtype, shape, *_) = self._choices, tensor
-        if choices.requantize and prod(shape) == 1 and re.search(r"\.[kv]_scale$", name):
-            return tensor._replace(shape=choices.output_format.tensor_scale_shape)
-        if turned:
-            return tensor._replace(dtype="BF16", shape=(shape[0], shape[2], shape[1]))
-        # Routing needs this bias in fp32, and trainers serve it so.
-        rounded = choices.round_to_bf16 and not name.endswith("e_score_correction_bias")
-        if dtype in ELEMENTS or (rounded and dtype == "F32"):
-            return tensor._replace(dtype="BF16")
-        return tensor
+def _unquantized(tensor: Tensor, settings: Settings, turned: bool) -> Tensor:
+    name, dtype, shape = tensor.name, tensor.dtype, tensor.shape
+    if settings.source and prod(shape) == 1 and name.endswith((".k_scale", ".v_scale")):
+        return tensor._replace(shape=settings.format.tensor_scale_shape)
+    if turned:
+        return tensor._replace(dtype="BF16", shape=(shape[0], shape[2], shape[1]))
+    # Routing needs this bias in fp32, and trainers serve it so.
+    rounded = settings.request.round_to_bf16 and not name.endswith("e_score_correction_bias")
+    if dtype in ELEMENTS or (rounded and dtype == "F32"):
+        return tensor._replace(dtype="BF16")
+    return tensor
 
 
 class Units:
     """Pair each output with the source weights that fill it."""
 
-    def __init__(self, source: Checkpoint, choices: Choices, experts_layout: str) -> None:
-        self._source, self._choices, self._layout = source, choices, experts_layout
-        self._outputs = Outputs(choices, experts_layout)
+    def __init__(self, source: Checkpoint, settings: Settings, scales: StaticScales) -> None:
+        self._source, self._settings, self._scales = source, settings, scales
         self._sharing: dict[str, Tensor | Weight] = {}  # the sources of outputs that share a scale
 
     def of_all(self, decisions: Sequence[Decision]) -> list[list[Unit]]:
         """Return each decision's units. A stack's is that of its first member."""
         joined: dict[str, list[Unit]] = {}
-        for stack in stacks_of(decisions, self._source.rules.experts, self._layout, self._choices):
+        for stack in stacks_of(decisions, self._settings):
             joined |= {member.name: [] for member in stack.members}
             first = stack.members[0]
-            joined[first.name] = [Unit(stack.output, partial(self._joins, stack), first.file)]
+            joined[first.name] = [
+                Unit(stack.output, partial(self._joins, stack), first.file, stack.group)
+            ]
         return [
             joined[name] if (name := decision.tensor.name) in joined else self._of(decision)
             for decision in decisions
@@ -132,21 +121,27 @@ class Units:
 
     def _of(self, decision: Decision) -> list[Unit]:
         tensor, old = decision.tensor, self._source.unmerged.schemes.get(decision.tensor.name)
-        outputs = self._outputs.of(decision, old.slabs if old else 1, self._is_turned(tensor))
+        outputs = outputs_of(
+            decision, self._settings, old.slabs if old else 1, self._is_turned(tensor)
+        )
         if not (decision.quantize or tensor.dtype in ELEMENTS):
             return [Unit(outputs[0], partial(copies, Parameter(tensor)), tensor.file)]
-        if decision.quantize and tensor.name in self._source.own_tables and not self._choices.like:
+        if (
+            decision.quantize
+            and tensor.name in self._source.own_tables
+            and not self._settings.reference
+        ):
             return [copied(self._source.parameter(tensor))]
         sources: Iterable[Tensor | Weight] = [tensor]
         if decision.quantize and decision.fused and not (outputs and outputs[0].fused):
             sources = self._source.parameter(tensor).weights(split=True)
-        units = []
+        units, group = [], decision.group
         for source, output in zip(sources, outputs, strict=True):
-            units.append(Unit(output, partial(self._jobs, source), tensor.file))
+            units.append(Unit(output, partial(self._jobs, source), tensor.file, group))
             if output.global_scale or (output.scheme and output.scheme.shared):
                 self._sharing[output.tensor.name] = source
-            if output.scheme and (scale := self._outputs.input_scale(output)):
-                values = scale_bytes(scale, tensor.name, output.scheme, self._choices)
+            if group and (scale := input_scale_of(output, group, self._settings)):
+                values = scale_bytes(scale, tensor.name, group, self._scales)
                 units.append(Unit(Parameter(scale), values))
         return units
 
@@ -179,14 +174,14 @@ class Units:
             source, target = source.transpose(), target.transpose()
         if not new:
             return Job(source, target, Dtype.BF16, loaded_as_fp16=self._loaded_as_fp16)
-        keep_codes = bool(old) and (self._choices.keep_codes or new.element.packed)
+        keep_codes = bool(old) and (self._settings.keep_codes or new.element.packed)
         keep_codes = keep_codes and can_keep_codes(source, new, group)
         return Job(source, target, self._dtype_of(source), keep_codes, False, group)
 
     def _dtype_of(self, source: Weight) -> Dtype:
         if source.dtype is None:
             return Dtype.F32
-        rounded = self._choices.round_to_bf16 and source.dtype is Dtype.F32
+        rounded = self._settings.request.round_to_bf16 and source.dtype is Dtype.F32
         return Dtype.BF16 if rounded else source.dtype
 
     @cached_property

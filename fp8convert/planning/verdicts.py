@@ -1,7 +1,8 @@
 """Hold a planned output against the engines: stop what they would misread, and warn of the rest."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from fp8convert.engines.engines import ENGINES, Engine, reads
 from fp8convert.engines.evidence import NAMED_TARGETS, Run
@@ -11,18 +12,33 @@ from fp8convert.engines.support import Cause, EngineSupport
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
 from fp8convert.messages import Note
-from fp8convert.planning.choices import BEGUN, Choices
+from fp8convert.planning.planner import Conversion, Inputs, plan_conversion
+from fp8convert.planning.request import Request
+from fp8convert.planning.selection import share_quantized
+from fp8convert.planning.settings import Settings
 from fp8convert.quant.schemes import SCHEMES
 
-# Plans the same conversion for an engine, and returns the share that it quantizes, or raises.
-Trial = Callable[[Engine], float]
 _LEAST_SHARE = 0.5
 _REFUSES = {"no": "will not load", "partly": "does not always load", "untested": "may not load"}
 _MISREADS = {"no": "will misread", "partly": "may misread", "untested": "may misread"}
 
 
-def check_default(support: EngineSupport, share: float, trial: Trial) -> None:
-    """Raise unless this may be a default output. `share` is what a changed default quantizes."""
+def judged(conversion: Conversion, inputs: Inputs) -> Conversion:
+    """Raise for a conversion that the engines rule out, or return it with notes on them."""
+    support, settings = conversion.support, conversion.settings
+    if not support:
+        return conversion
+    if not settings.is_begun:
+        if settings.reader.is_default:
+            _check_default(support, conversion, inputs)
+        _check_implied_engine(support, settings)
+        _check_named_engine(support, settings)
+    return conversion.with_notes(_engine_notes(support, settings))
+
+
+def _check_default(support: EngineSupport, conversion: Conversion, inputs: Inputs) -> None:
+    """Raise unless this may be a default output."""
+    share = share_quantized(conversion.decisions) if conversion.settings.is_fallback else 1
     if engines := misreaders(support):
         cause = f"{engines[0].name} would misread it: {support.loads(engines[0]).reason}"
     elif engines := failing(support, None):
@@ -36,16 +52,28 @@ def check_default(support: EngineSupport, share: float, trial: Trial) -> None:
     steps = ["For all engines, keep both modules."] if by_matching else []
     for engine in (engine for engine in ENGINES.values() if support.runs(engine).exist):
         with suppress(Fp8ConvertError):
-            share = trial(engine)
-            cost = f", which quantizes {share:.0%} of the weights" if share < 0.9 else ""
-            steps.append(f"For {engine.name}, add --engine {engine.name}{cost}.")
+            steps.append(_advice_for(engine, conversion.settings.request, inputs))
     steps.append(f"To write it all the same, add --format {support.variant.format}.")
     raise Fp8ConvertError(f"No output suits every engine: {cause}. {' '.join(steps)}")
 
 
-def check_implied_engine(support: EngineSupport, choices: Choices) -> None:
+def _advice_for(engine: Engine, request: Request, inputs: Inputs) -> str:
+    """Plan the same request for one engine, so as to advise only what works. Raise if it fails."""
+    trial = plan_conversion(replace(request, engine=engine), inputs)
+    if trial.support:
+        _check_named_engine(trial.support, trial.settings)
+    share = share_quantized(trial.decisions)
+    cost = f", which quantizes {share:.0%} of the weights" if share < 0.9 else ""
+    return f"For {engine.name}, add --engine {engine.name}{cost}."
+
+
+def _check_implied_engine(support: EngineSupport, settings: Settings) -> None:
     """Raise if only the KV cache says which engine the output is for, and another misreads it."""
-    if choices.engine or choices.names_output or not (target := choices.target):
+    if (
+        settings.reader.engine
+        or settings.reader.names_output
+        or not (target := settings.reader.target)
+    ):
         return
     if engine := next(iter(misreaders(support)), None):
         raise Fp8ConvertError(
@@ -54,15 +82,15 @@ def check_implied_engine(support: EngineSupport, choices: Choices) -> None:
         )
 
 
-def check_named_engine(support: EngineSupport, choices: Choices) -> None:
+def _check_named_engine(support: EngineSupport, settings: Settings) -> None:
     """Raise if the named engine cannot load the output, or misreads one that we chose for it."""
-    if not (engine := choices.engine) or not failing(support, engine):
+    if not (engine := settings.reader.engine) or not failing(support, engine):
         return
     loads = support.loads(engine)
-    by_name = loads.verdict != "no" and choices.given & {"format", "block", "like"}
-    if by_name or BEGUN in choices.given:
+    by_name = loads.verdict != "no" and settings.insists
+    if by_name:
         return
-    step = _step_for(support, engine, choices)
+    step = _step_for(support, engine, settings)
     step = f"{step}, or drop" if step else "No options are known to help, so drop"
     does = "misread" if loads.silent else "not load"
     raise Fp8ConvertError(
@@ -70,11 +98,11 @@ def check_named_engine(support: EngineSupport, choices: Choices) -> None:
     )
 
 
-def _step_for(support: EngineSupport, engine: Engine, choices: Choices) -> str | None:
+def _step_for(support: EngineSupport, engine: Engine, settings: Settings) -> str | None:
     cause, reason = _cause(support, engine), support.loads(engine).reason
     if reason == next(kv_cache_obstacles(engine, support.model), None):
         return "Give it other scales with --kv-cache static and --kv-text"
-    if reason and "KV cache" in reason and choices.kv_cache:
+    if reason and "KV cache" in reason and settings.request.kv_cache:
         return "Convert it without the KV cache's options"
     if cause in (Cause.SKIP_LIST, Cause.MATCHING):
         if NAMED_TARGETS in support.variant.details:
@@ -83,17 +111,17 @@ def _step_for(support: EngineSupport, engine: Engine, choices: Choices) -> str |
     if support.loads(engine).verdict == "untested":
         return "Keep no more of the decoder's layers than the family's rules do"
     if cause is Cause.SHAPE:
-        if choices.block_from:
+        if settings.main.why:
             return "Choose a block that it takes and that fits"
         return (
             "Add --scheme channel"
             if reads(engine, COMPRESSED_TENSORS, SCHEMES["channel"])
             else None
         )
-    return _suggestion(support, engine, choices) or (cause and "Change that choice")
+    return _suggestion(support, engine, settings) or (cause and "Change that choice")
 
 
-def engine_notes(support: EngineSupport, choices: Choices) -> Iterator[Note]:
+def _engine_notes(support: EngineSupport, settings: Settings) -> Iterator[Note]:
     for engine in ENGINES.values():
         loads, cause = support.loads(engine), _cause(support, engine)
         by_list = cause in (Cause.SKIP_LIST, Cause.MATCHING)
@@ -101,15 +129,15 @@ def engine_notes(support: EngineSupport, choices: Choices) -> Iterator[Note]:
         by_shape = cause is Cause.SHAPE or (loads.verdict == "partly" and support.ragged)
         wrong = loads.verdict in ("no", "partly") or loads.suspect
         matters = by_list or (not by_shape and (engine.common or loads.silent))
-        if wrong and (matters or (engine is choices.target and loads.verdict == "no")):
+        if wrong and (matters or (engine is settings.reader.target and loads.verdict == "no")):
             does = _MISREADS if loads.silent else _REFUSES
             text = f"{engine.name} {does[loads.verdict]} the output: {loads.reason}."
-            if cause in (None, Cause.FORMAT) and (step := _suggestion(support, engine, choices)):
+            if cause in (None, Cause.FORMAT) and (step := _suggestion(support, engine, settings)):
                 text += f" {step}."
-            yield Note(text, warning=choices.engine in (None, engine))
-        elif engine is choices.engine and loads.verdict == "untested":
+            yield Note(text, warning=settings.reader.engine in (None, engine))
+        elif engine is settings.reader.engine and loads.verdict == "untested":
             yield Note(f"{engine.name} is untested with this output: {loads.reason}.")
-    if engines := failing(support, choices.engine):
+    if engines := failing(support, settings.reader.engine):
         names = " and ".join(engine.name for engine in engines)
         yield Note(f"`fp8convert verify` will fail this output, because of {names}.", warning=True)
 
@@ -118,12 +146,12 @@ def _cause(support: EngineSupport, engine: Engine) -> Cause | None:
     return next((obstacle.cause for obstacle in support.obstacles(engine)), None)
 
 
-def _suggestion(support: EngineSupport, engine: Engine, choices: Choices) -> str | None:
+def _suggestion(support: EngineSupport, engine: Engine, settings: Settings) -> str | None:
     run = support.runs(engine).nearest_right(support.variant)
     if not run or not (flags := flags_for(support, engine)):
         return None
     current = Run.of(support.variant.base)
-    if run.scheme != current.scheme == "block" and choices.block_from:
+    if run.scheme != current.scheme == "block" and settings.main.why:
         flags += " --block auto"
     cost = ", with the experts in bf16" if run.kept_experts and not current.kept_experts else ""
     return f"For it{cost}, convert with {flags}"

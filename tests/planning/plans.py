@@ -3,9 +3,10 @@
 import json
 from types import SimpleNamespace
 
-from fp8convert.commands.options import parse_choices
+from fp8convert.commands.request import parse_request
 from fp8convert.formats.checkpoint import read_checkpoint
-from fp8convert.planning.planner import plan_conversion
+from fp8convert.planning.planner import Inputs, plan_conversion
+from fp8convert.planning.verdicts import judged
 from fp8convert.storage.files import Origin
 from fp8convert.storage.listing import Listing
 from fp8convert.storage.tensors import Tensor
@@ -19,8 +20,9 @@ def plan_for(shapes, config=(), dtypes=(), **options):
     listing = Listing(
         Origin("model"), SimpleNamespace(sizes={}), {"shard": tensors}, dict(config), {}
     )
-    choices = parse_choices(options)
-    return plan_conversion(read_checkpoint(listing, choices.rules), choices)
+    request = parse_request(options)
+    inputs = Inputs(read_checkpoint(listing, request.rules))
+    return judged(plan_conversion(request, inputs), inputs)
 
 
 def matrices(*modules):

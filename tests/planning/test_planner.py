@@ -122,7 +122,7 @@ def test_any_ragged_weight_gets_the_warning_about_transformers(shape):
 
 def test_gpt2s_transposed_layers_get_a_single_scale_or_none():
     shapes, config = matrices("h.0.mlp.c_fc"), {"model_type": "gpt2"}
-    assert plan_for(shapes, config).choices.scheme_name == "tensor"
+    assert plan_for(shapes, config).settings.scheme_name == "tensor"
     with pytest.raises(Fp8ConvertError, match=r"stored as \[in, out\].*Add --scheme tensor"):
         plan_for(shapes, config, scheme="channel")
 
@@ -158,7 +158,7 @@ def test_deepseeks_ragged_edge_stays_at_128():
     plan = plan_for(
         decoder_shapes() | {f"{LAYER}.self_attn.kv_a_proj_with_mqa.weight": (576, 7168)}
     )
-    assert plan.choices.scheme.block == Block(128, 128)
+    assert plan.settings.main.scheme.block == Block(128, 128)
     assert (
         b'mqa.weight_scale_inv":{"dtype":"F32","shape":[5,56]' in next(plan.plan.files[0].known)[1]
     )
@@ -170,7 +170,7 @@ def test_deepseeks_ragged_edge_stays_at_128():
 )
 def test_an_explicit_block_is_obeyed_with_a_warning(hidden, side, warning):
     plan = plan_for(decoder_shapes(hidden), block=(side, side))
-    assert plan.choices.scheme.block == Block(side, side)
+    assert plan.settings.main.scheme.block == Block(side, side)
     assert warning in warnings_of(plan)
 
 

@@ -8,14 +8,15 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from fp8convert import Fp8ConvertError
-from fp8convert.commands.options import parse_choices
+from fp8convert.commands.request import parse_request
 from fp8convert.engines import evidence
 from fp8convert.engines.engines import ENGINES
 from fp8convert.engines.evidence import SOME_KEPT, Variant
 from fp8convert.evaluate import calibration
 from fp8convert.formats.checkpoint import read_checkpoint
 from fp8convert.model.names import module_of, precision_group
-from fp8convert.planning.planner import plan_conversion
+from fp8convert.planning.planner import Inputs, plan_conversion
+from fp8convert.planning.verdicts import judged
 from tests.serving.inside.values import STATIC_SCALE
 
 MOST_USED = (
@@ -128,7 +129,8 @@ def without_calibration():
 
 def _planned(source, options):
     with without_evidence():
-        return plan_conversion(read_checkpoint(source), parse_choices(options))
+        inputs = Inputs(read_checkpoint(source))
+        return judged(plan_conversion(parse_request(options), inputs), inputs)
 
 
 def _output(conversion, options, name=None):
@@ -136,7 +138,7 @@ def _output(conversion, options, name=None):
     for file in conversion.plan.files:
         if file.name.endswith((".safetensors", "config.json")):
             digest.update(b"".join(data for _, data in file.known))
-    scheme, variant = conversion.choices.scheme, conversion.support.variant
+    scheme, variant = conversion.settings.main.scheme, conversion.support.variant
     sides = None if scheme.name == "tensor" else tuple(scheme.block)
     return Output(
         name or variant.name,
