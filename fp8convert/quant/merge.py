@@ -58,15 +58,9 @@ def merge(
         sizes = rows, cols, len(right), factors.right.shape[1]
         kernel(_MERGE.pack(*places, *sizes, source, dtype, factors.rounds_update, factors.scale))
     else:
-        import torch
+        from fp8convert.quant.reference_lora import merge_bits
 
-        from fp8convert.quant import reference, reference_lora
-
-        weight, a, b = map(torch.tensor, (source.widen(weights), right[:, :cols], left))
-        result = reference_lora.merge(
-            weight, a, b, factors.scale, factors.rounds_update, reference.TORCH_DTYPES[dtype]
-        )
-        merged[:] = result.view(torch.uint8).numpy().view(dtype.bits)
+        merged[:] = merge_bits(source.widen(weights), right[:, :cols], left, *factors[2:], dtype)
 
 
 def sums_of_squares(values: Floats, axis: int) -> NDArray[np.float64]:

@@ -2,6 +2,9 @@
 
 import torch
 
+from fp8convert.quant.dtypes import Bits, Dtype, Floats
+from fp8convert.quant.reference import TORCH_DTYPES
+
 
 def merge(
     weight: torch.Tensor,
@@ -29,3 +32,12 @@ def with_magnitudes(sums: torch.Tensor, magnitudes: torch.Tensor) -> torch.Tenso
     """DoRA: scale each row of a `merge` in fp32, as [out, in], to the norm that it is given."""
     norms = sums.double().square().sum(1, keepdim=True).sqrt().float()
     return sums * (magnitudes[:, None] / torch.where(norms != 0, norms, 1))
+
+
+def merge_bits(
+    weight: Floats, a: Floats, b: Floats, scale: float, rounds_update: bool, dtype: Dtype
+) -> Bits:
+    """`merge` for arrays, where no CPU kernel was built."""
+    arrays = torch.tensor(weight), torch.tensor(a), torch.tensor(b)
+    merged = merge(*arrays, scale, rounds_update, TORCH_DTYPES[dtype])
+    return merged.view(torch.uint8).numpy().view(dtype.bits)
