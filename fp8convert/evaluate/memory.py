@@ -11,7 +11,7 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.messages import format_size
 from fp8convert.model.names import experts_module, is_later_expert, layer_of
-from fp8convert.quant import devices
+from fp8convert.quant.devices import parse_device
 from fp8convert.storage.cgroups import memory_limits
 
 OUT_OF_MEMORY = "Out of memory while running the model. Give the job more, or use another --device."
@@ -21,7 +21,7 @@ _ACTIVE_EXPERTS, _LEAST_WINDOW = 8, 64
 
 def torch_device(name: str) -> torch.device:
     """Return the one device on which --device has a model run."""
-    device = devices.parse_device(name)
+    device = parse_device(name)
     if device.kind == "reference" or len(device.indices) > 1:
         raise Fp8ConvertError(f"No model runs on --device '{name}'. Choose cpu, cuda or cuda:N.")
     if device.kind == "cpu" or (device.kind == "auto" and not torch.cuda.is_available()):
@@ -33,9 +33,6 @@ def torch_device(name: str) -> torch.device:
             "Use --device cpu, or install a torch that is built for this driver."
         )
     return torch.device("cuda", index)
-
-
-parse_device = torch_device
 
 
 def available_memory(device: torch.device) -> int:

@@ -30,7 +30,7 @@ from fp8convert.output.guards import check_place, check_room, commit_lock, folde
 from fp8convert.output.ranks import Rank, RankMark, parse_rank
 from fp8convert.output.staging import ExistingFiles, Staging, remove_files, remove_if_empty
 from fp8convert.planning.layout import Plan, gets_digest, render_manifest
-from fp8convert.quant.devices import NO_CPU_KERNEL, Device, parse_device
+from fp8convert.quant.devices import NO_CPU_KERNEL, ONLY_DEVICE, Device, parse_device
 from fp8convert.storage.documents import CARD, MANIFEST, STAGING, render_document
 from fp8convert.storage.files import Files
 from fp8convert.storage.side_files import affects_loading, files_listed, is_weights
@@ -203,7 +203,8 @@ class _FolderWriter:
                 )
         if workers.name == "reference" and self._options.device.kind != "reference":
             progress.warn(NO_CPU_KERNEL)
-        progress.say(f"device: {workers.name} ({workers.detail}). {workers.reason}")
+        if workers.reason != ONLY_DEVICE:  # else the summary says enough
+            progress.say(f"device: {workers.name} ({workers.detail}). {workers.reason}")
 
     def _write_and_commit(self) -> Outcome:
         rank, shares = self._rank, self._shares

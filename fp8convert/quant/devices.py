@@ -19,7 +19,7 @@ NO_BINDINGS = (
     "cuda-bindings is not installed. For an NVIDIA GPU, install fp8convert's `cuda` extra, or "
     "`cuda12` for a CUDA 12 driver."
 )
-_ONLY_DEVICE = "It is the only one here."
+ONLY_DEVICE = "It is the only one here."
 NO_CPU_KERNEL = (
     "The C++ kernel is not installed, so the CPU runs the torch reference: the same bytes, but "
     "slow. Install a C++ compiler, then install fp8convert again."
@@ -91,12 +91,12 @@ def open_backends(
         if size < GPU_WORTHWHILE_BYTES:
             limit = format_size(GPU_WORTHWHILE_BYTES)
             reason = f"Below {limit}, a GPU would not repay its start-up."
-            return [open_cpu()], reason if shows_gpu() else _ONLY_DEVICE
+            return [open_cpu()], reason if shows_gpu() else ONLY_DEVICE
         reason = "The source is large enough to hide the GPU's start-up."
         try:
             return open_cuda(kernels, device), reason
         except Fp8ConvertError as error:
-            return [open_cpu()], f"No GPU is usable. {error}" if shows_gpu() else _ONLY_DEVICE
+            return [open_cpu()], f"No GPU is usable. {error}" if shows_gpu() else ONLY_DEVICE
     reason = "Chosen with --device."
     if device.kind != "cuda":
         return [{"cpu": open_cpu, "reference": open_reference}[device.kind]()], reason

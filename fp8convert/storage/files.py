@@ -75,12 +75,9 @@ class Files(ABC):
     def label(self, name: str = "") -> str:
         """Return the name that messages use for a file, or by default for the source."""
 
-    def stamp(self, name: str) -> str:
-        raise NotImplementedError
-
+    @abstractmethod
     def fingerprint(self, name: str) -> str:
         """Return a cheap value that is equal for copies of a file. It may miss a change."""
-        return self.stamp(name)
 
     def identity(self, name: str) -> str:
         """Return a value that catches any change but differs between copies. Empty on the Hub."""

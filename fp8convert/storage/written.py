@@ -15,7 +15,7 @@ class WrittenFiles(Files):
     def label(self, name: str = "") -> str:
         return name or self.origin.name
 
-    def stamp(self, name: str) -> str:
+    def fingerprint(self, name: str) -> str:
         return hashlib.sha256(self._contents[name]).hexdigest()
 
     def prepare(self, names: Collection[str], *, progress: bool) -> None:

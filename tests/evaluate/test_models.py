@@ -4,7 +4,9 @@ import weakref
 import pytest
 import torch
 
+from fp8convert import Fp8ConvertError
 from fp8convert.evaluate import deferred, models
+from fp8convert.evaluate.memory import torch_device
 from fp8convert.formats.checkpoint import read_checkpoint
 from fp8convert.storage.cgroups import memory_limits
 from fp8convert.storage.sources import JoinedFiles, locate
@@ -96,3 +98,12 @@ def test_a_containers_limit_is_found_in_both_versions_of_cgroups(tmp_path, line,
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert list(memory_limits(tmp_path)) == [7]
+
+
+@pytest.mark.parametrize(
+    ("device", "words"),
+    [("reference", "No model runs"), ("cuda:0,1", "No model runs"), ("gpu", "Did you mean cuda")],
+)
+def test_a_model_runs_on_one_device_of_torch(device, words):
+    with pytest.raises(Fp8ConvertError, match=words):
+        torch_device(device)
