@@ -90,10 +90,11 @@ def eval(
     card = check_card(checkpoint) if update_card else None
     files = JoinedFiles()
     located = finished(locate(checkpoint, download))
-    listing = read_source(source, download, config_from, recorded_leave_out(located))
-    sources = [files.add(with_adapter(listing, lora, download, own_rules))]
-    sources.append(files.add(located))
-    base, quantized = read_checkpoints(sources, own_rules)
+    stored, left_out = files.add(located), recorded_leave_out(located)
+    source_rules = own_rules or stored.recorded_rules
+    listing = read_source(source, download, config_from, left_out, rules=source_rules)
+    merged = files.add(with_adapter(listing, lora, download, own_rules))
+    base, quantized = read_checkpoints([merged, stored], own_rules)
     is_own_source = not lora and _place(listing.files) == _place(located)
     pairs, warnings = _paired(base, quantized, os.fspath(checkpoint), is_own_source, report)
 

@@ -39,8 +39,21 @@ def rounded(stored, module, values):
     weight = stored.get(f"{module}.weight")
     if weight is None or weight.dtype != torch.float8_e4m3fn:
         return values
-    across = torch.atleast_2d(stored[f"{module}.weight_scale"].squeeze().t()).shape[0]
-    return dynamic(values, values.shape[-1] // across)
+    return dynamic(values, values.shape[-1] // stored[f"{module}.weight_scale"].shape[-1])
+
+
+def exact_weight(stored, module):
+    """In fp32. Rounding a weight to bf16 would change which way many later inputs round."""
+    codes = stored.get(f"{module}.weight_packed", stored.get(f"{module}.weight"))
+    scales = torch.atleast_2d(stored[f"{module}.weight_scale"].float())
+    if codes.dtype == torch.uint8:
+        nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+        codes = torch.cat([E2M1, -E2M1])[nibbles.int()]
+        scales = scales * stored.get(f"{module}.weight_scale_2", 1)
+        scales = scales / stored.get(f"{module}.weight_global_scale", 1)
+    for axis in 0, 1:
+        scales = scales.repeat_interleave(codes.shape[axis] // scales.shape[axis], axis)
+    return codes.float() * scales
 
 
 def perplexity_in_transformers(arguments, activations=False):
@@ -49,6 +62,8 @@ def perplexity_in_transformers(arguments, activations=False):
     model = AutoModelForCausalLM.from_pretrained(back, dtype=torch.float32)
     stored = load(folder)
     for name, module in model.named_modules():
+        if f"{name}.weight_scale" in stored:
+            module.weight.data = exact_weight(stored, name)
         if activations and isinstance(module, torch.nn.Linear):
             hook = partial(rounded, stored, name)
             module.register_forward_pre_hook(lambda _, inputs, hook=hook: hook(inputs[0]))

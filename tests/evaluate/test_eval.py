@@ -83,7 +83,7 @@ def test_the_inputs_of_nvfp4_are_rounded_under_their_static_global_scale(tmp_pat
     (tmp_path / "text.txt").write_text(TEXT[::-1])  # on which some inputs are clipped
     result, bare = (fp8convert.eval(**arguments, activations=flag) for flag in (True, False))
     expected = perplexity_in_transformers(arguments, activations=True)
-    assert abs(result.perplexity - expected) < abs(bare.perplexity - expected) / 4
+    assert abs(result.perplexity - expected) < abs(bare.perplexity - expected) / 20
     assert (result.activation_scales, result.unchecked[1:]) == ("nvfp4", ())
     assert "Add --activations" in bare.notes[0]
     with pytest.raises(Fp8ConvertError, match="have static scales"):
