@@ -7,8 +7,13 @@ import pytest
 
 import fp8convert
 from fp8convert.quant import devices
+from fp8convert.quant.backend import Kernel
+from fp8convert.quant.dtypes import Dtype
+from fp8convert.quant.recipes import RECIPES
+from fp8convert.quant.schemes import BLOCK_128
 from tests.checkpoints import UP, assert_refused, contents, gaussian, save
 from tests.quant.emulator import OK, emulate
+from tests.quant.test_schemes import E5M2
 
 
 @pytest.fixture
@@ -30,6 +35,14 @@ def any_source_is_large(monkeypatch):
 def spoil_one_code(codes_address):
     ctypes.c_uint8.from_address(codes_address + 5).value ^= 1
     return OK
+
+
+def test_cuda_refuses_an_element_without_a_kernel_and_auto_passes_it_over(driver):
+    kernel = Kernel(Dtype.BF16, BLOCK_128, RECIPES["ue8m0"].arithmetic, element=E5M2)
+    with pytest.raises(fp8convert.Fp8ConvertError, match="no CUDA kernel for e5m2"):
+        devices.open_backends(devices.Device("cuda"), [kernel], 0)
+    (backend,), reason = devices.open_backends(devices.Device("auto"), [kernel], 10**12)
+    assert (backend.name, "no CUDA kernel for e5m2" in reason) == ("cpu", True)
 
 
 def test_cuda_writes_the_cpus_folder_and_frees_what_it_took(driver, src, tmp_path):
