@@ -13,19 +13,32 @@ OUT ?= build
 RESULTS ?= $(OUT)/gpu-results.txt
 ON_GPU = $(if $(DEADLINE),--deadline $(DEADLINE)) "$(RESULTS)" $(STEPS)
 
-.PHONY: demo test engines sweep lint faults mutations facts gpu gpu-offline bench
+# The guard, and test files that take a few seconds at most, start no process and run no model.
+QUICK := guard formats engines/test_support.py stream/test_buffers.py \
+  $(patsubst %,cli/test_%.py,signatures usage) \
+  $(patsubst %,compare/test_%.py,planned repeats report_files static_scales structure) \
+  $(patsubst %,output/test_%.py,edits overlap) \
+  $(patsubst %,planning/test_%.py,planner rules) \
+  $(patsubst %,quant/test_%.py,merge recipes schemes) \
+  $(patsubst %,storage/test_%.py,header listing)
+# The tests start the command hundreds of times, so its bytecode must be kept.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2
+
+.PHONY: demo quick test engines sweep lint faults mutations facts gpu gpu-offline bench
 
 demo: $(PRODUCT)
 	$(BIN)/fp8convert convert HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac out
 
-# The tests start the command hundreds of times, so its bytecode must be kept.
+quick: lint
+	$(PYTEST) --dist worksteal -q $(QUICK:%=tests/%)
+
 test: $(INSTALLED)
 	$(MAKE) -j 2 lint $(EXTRA_GROUPS)
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist worksteal
+	$(PYTEST) --dist worksteal
 
 engines: $(INSTALLED)
 	$(MAKE) -j 2 $(ENGINES)
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadgroup tests/serving
+	$(PYTEST) --dist loadgroup tests/serving
 
 sweep: $(INSTALLED)
 	$(MAKE) -j 2 $(ENGINES)
@@ -45,7 +58,7 @@ mutations: $(INSTALLED)
 	  tests/mutating tests/lora/test_mutations.py
 
 facts: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.probing
+	OMP_NUM_THREADS=1 $(BIN)/python -m tools.facts
 
 gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.on_gpu $(ON_GPU)
