@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import fp8convert
 from benchmarks.inputs import real_model
 from benchmarks.measure import Settings
-from fp8convert.evaluate.groups import WeightGroup, best_within
+from fp8convert.evaluate.groups import KeepCandidate, best_within
 
 BUDGETS = (0.02, 0.05, 0.1, 0.2, 0.5)
 ENDS = {"the first two layers and the last": (0, 1, 29), "the first and the last two": (0, 28, 29)}
@@ -21,7 +21,9 @@ def _rows(settings: Settings) -> Iterator[list[str]]:
     ranking = fp8convert.sensitivity(model)
     # The ranking does not depend on the budget, so it runs once.
     kl = {one.name: one.kl for one in ranking.groups}
-    groups = {one.name: WeightGroup(one.name, (), one.weights, 0, False) for one in ranking.groups}
+    groups = {
+        one.name: KeepCandidate(one.name, (), one.weights, 0, False) for one in ranking.groups
+    }
     sets = {"nothing": []} | {f"`--budget {b:.0%}`": best_within(groups, kl, b) for b in BUDGETS}
     for title, layers in ENDS.items():
         sets[f"{title}, 10%"] = [one.name for one in ranking.groups if one.layer in layers]

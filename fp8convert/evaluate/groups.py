@@ -17,7 +17,7 @@ WHY = "sensitive to quantization"  # in a rules file, and so in `plan`
 _BUDGETS = (0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
 
 
-class WeightGroup(NamedTuple):
+class KeepCandidate(NamedTuple):
     name: str
     patterns: tuple[str, ...]
     weights: int
@@ -25,7 +25,7 @@ class WeightGroup(NamedTuple):
     forced: bool  # --quantize names it, which is stronger than any rules
 
 
-Groups = Mapping[str, WeightGroup]  # by `precision_group`
+Groups = Mapping[str, KeepCandidate]  # by `precision_group`
 
 
 def groups_of(conversion: Conversion) -> Groups:
@@ -42,7 +42,7 @@ def groups_of(conversion: Conversion) -> Groups:
         )
         first, *others = (module_of(tensor.name) for tensor in tensors)
         fused = (others or len(tensors[0].shape) > 2) and fused_module(tensors[0].name)
-        groups[key] = WeightGroup(
+        groups[key] = KeepCandidate(
             fused or "+".join([first, *(other.rpartition(".")[2] for other in others)]),
             tuple(dict.fromkeys(_pattern(tensor.name) for tensor in tensors)),
             sum(prod(tensor.shape) for tensor in tensors),

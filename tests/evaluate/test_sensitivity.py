@@ -3,7 +3,7 @@ import torch
 
 import fp8convert
 from fp8convert import Fp8ConvertError, convert, sensitivity
-from fp8convert.evaluate.groups import WeightGroup, best_within
+from fp8convert.evaluate.groups import KeepCandidate, best_within
 from tests.models import add_tokenizer, tiny_model
 
 TEXT = "Sensitivity is measured on these few words, one token for each of their bytes. " * 3
@@ -49,7 +49,7 @@ def test_experts_are_one_group_and_what_no_gradient_reaches_is_named(tmp_path):
 
 def test_small_groups_do_not_shut_out_one_that_is_worth_more():
     groups = {
-        name: WeightGroup(name, (), size, 0, False)
+        name: KeepCandidate(name, (), size, 0, False)
         for name, size in [("a", 1), ("b", 10), ("c", 89)]
     }
     kl = {"a": 2.0, "b": 10.0, "c": 1.0}
