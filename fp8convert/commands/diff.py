@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import with_adapter
@@ -13,12 +14,11 @@ from fp8convert.compare.checks import check_structure
 from fp8convert.compare.configs import Change, Effect
 from fp8convert.compare.explanations import Input, explanation_of
 from fp8convert.compare.pairs import Difference, Pair, Pairing, pair_up, sampled
-from fp8convert.compare.passes import compare_pairs, find_recipes
+from fp8convert.compare.passes import Comparison
 from fp8convert.compare.recipe_search import Search
 from fp8convert.compare.report_files import check_writable, write_reports
 from fp8convert.compare.results import DiffResult, Explanation, fails_at, summary_of, worst_verdict
 from fp8convert.compare.side_files import changes_beside_weights
-from fp8convert.compare.strips import Comparison
 from fp8convert.compare.structure import (
     config_differences,
     config_errors,
@@ -33,13 +33,14 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.checkpoint import read_checkpoints
 from fp8convert.messages import Progress, percent, some
 from fp8convert.quant.recipes import check_recipe_is_used, recipe_named
-from fp8convert.quant.schemes import TENSOR
 from fp8convert.storage.account import open_stops
 from fp8convert.storage.documents import Document
 from fp8convert.storage.sources import JoinedFiles
-from fp8convert.stream.buffers import Limits, parse_limits
+from fp8convert.stream.buffers import parse_limits
 
 _MOST_TUNING = 0.5  # the most that a fine-tune moves a weight; unrelated weights are 140% apart
+_SAMPLED_WEIGHTS = 1 << 22  # the most that a sample reads from one tensor
+_WHOLE_BLOCKS = 768  # rows, a multiple of every usual block's
 
 
 def diff(
@@ -105,13 +106,12 @@ def diff(
         if place:
             inputs[trained].flags.extend([flag, os.fspath(place)])
 
-    run = _Diff(
-        inputs, files, limits, report, level, limit, as_patterns(only), sample, seed, recipe
-    )
+    reading = partial(Comparison, files=files, limits=limits, report=report)
+    run = _Diff(inputs, reading, level, limit, as_patterns(only), sample, seed, recipe)
     run.compare_weights(merged=inputs[trained] if lora is not None else None)
-    run.check_loading()
+    run.check_loading(files)
     run.compare_the_rest()
-    result = run.result(strict)
+    result = run.result(strict, report.seconds)
     write_reports(result, reports)
     return result
 
@@ -121,9 +121,7 @@ class _Diff:
     """One run's inputs and options, and what its steps have found so far."""
 
     inputs: dict[str, Input]
-    files: JoinedFiles
-    limits: Limits
-    report: Progress
+    comparison: Callable[[Pairing], Comparison]
     level: str
     max_error: float | None
     only: Sequence[str]
@@ -148,7 +146,7 @@ class _Diff:
         return self.inputs["a"], self.inputs["b"]
 
     @property
-    def partial(self) -> bool:
+    def is_partial(self) -> bool:
         return bool(self.sample or self.only)
 
     def compare_weights(self, merged: Input | None) -> None:
@@ -173,9 +171,9 @@ class _Diff:
                 pairing, pairs, self.origin, second if self.origin is first else first
             )
         else:
-            comparison = Comparison(first.model, second.model)
-            tallies = compare_pairs(comparison, pairs, self.files, self.limits, self.report)
-            self.tensors = self._summarize(pairs, tallies, first, second)
+            self.tensors = self._summarize(
+                pairs, self.comparison(pairing).run(pairs), first, second
+            )
             self.structure += config_differences(first.model, second.model)
         if base:
             self._trace(base, first)
@@ -206,20 +204,16 @@ class _Diff:
             recorded = other.model.listing.recorded or {}
             if recorded.get("requantize") and recorded != base.model.listing.recorded:
                 pairing = paired(base)
-                sample = Search(self.files, pairing).choose(pairing.all_pairs)
-                if sample and all(recipes for _, recipes in sample):
+                fits = Search(self.comparison(pairing)).sample(pairing.all_pairs)
+                if fits and all(fit.recipes for fit in fits):
                     return base, pairing
         return None, paired(None)
 
     def _choose(self, pairing: Pairing) -> list[Pair]:
         if not self.sample:
             return pairing.pairs
-        pairs = sampled(pairing.pairs, self.sample, self.seed)
-        for at, pair in enumerate(pairs):
-            # A recipe needs all of a weight that has only one scale.
-            if not (pairing.from_source and pair.b.scheme and pair.b.scheme.block == TENSOR):
-                pairs[at] = pair.band(self.seed)
-        return pairs
+        picked = sampled(pairing.pairs, self.sample, self.seed)
+        return [pair.band(self.seed, _SAMPLED_WEIGHTS, _WHOLE_BLOCKS) for pair in picked]
 
     def _compare_with_source(
         self, pairing: Pairing, pairs: Sequence[Pair], source: Input, side: Input
@@ -238,13 +232,10 @@ class _Diff:
         model = side.model
         if self.recipe:
             check_recipe_is_used(self.recipe, dict.fromkeys(s.name for s in model.all_schemes))
-        search = Search(self.files, pairing, self.recipe)
-        comparison = Comparison(source.model, model, from_source=True)
-        tallies, fits = find_recipes(
-            comparison, pairs, self.files, self.limits, self.report, search
-        )
-        partial = self.partial or bool(model.faults) or any(p.b.scheme for p in pairing.unpaired)
-        self.explanations.append(explanation_of(search, fits, source, side, partial))
+        search = Search(self.comparison(pairing), self.recipe)
+        tallies, fits = search.run(pairs)
+        whole = not (self.is_partial or model.faults or any(p.b.scheme for p in pairing.unpaired))
+        self.explanations.append(explanation_of(search, fits, source, side, partial=not whole))
         return self._summarize(pairs, tallies, source, side)
 
     def _summarize(
@@ -267,14 +258,14 @@ class _Diff:
         allowed = LEVELS[:1] if recorded and "requantize" not in recorded else LEVELS[:-1]
         signs += (f"{t.name} differs." for t in tensors if t.verdict not in allowed)
         changes, _ = changes_beside_weights(
-            base.model, side.model, base.model, large=not self.partial
+            base.model, side.model, base.model, large=not self.is_partial
         )
         signs += (change.text(*labels) for change in changes if change.effect >= Effect.PART)
         if signs:
             text = f"{side.letter} was not made from --source: {signs[0]}"
             self.structure.append(Difference(kind="source", text=text))
 
-    def check_loading(self) -> None:
+    def check_loading(self, files: JoinedFiles) -> None:
         """Find what would keep either side from loading or running."""
         failures, self.warnings = load_faults(
             self.sides, self.origin, self.structure, bool(self.only)
@@ -283,7 +274,7 @@ class _Diff:
         for side in self.sides:
             self.unchecked += unchecked_in(side, self.origin)
             if side.model.quantized and side is not self.origin:
-                self.structure += scale_errors(side, self.files, self.only)
+                self.structure += scale_errors(side, files, self.only)
         for side in self.inputs.values():
             listing = side.model.listing
             self.warnings += (p.describe() for p in open_stops(listing.account, listing.leave_out))
@@ -297,7 +288,7 @@ class _Diff:
         """Compare the configs and the side files. Their differences are listed first."""
         (first, second), source = self.sides, self.origin and self.origin.model
         changes, unchecked = changes_beside_weights(
-            first.model, second.model, source, large=not self.partial
+            first.model, second.model, source, large=not self.is_partial
         )
         self.effects = {change.effect for change in changes}
         # A fine-tune may have other settings, so at `structure` they are only warnings.
@@ -310,7 +301,7 @@ class _Diff:
             unchecked.append("the weights outside the sample")
         self.unchecked[:0] = unchecked
 
-    def result(self, strict: bool) -> DiffResult:
+    def result(self, strict: bool, seconds: float) -> DiffResult:
         tensors, level, limit = self.tensors, self.level, self.max_error
         if level == "structure" and limit is None:
             self.warnings += _far_apart(tensors)
@@ -327,7 +318,7 @@ class _Diff:
             sampled=bool(self.sample),
             tensors_compared=len(tensors),
             bytes_compared=self.size,
-            seconds=self.report.seconds,
+            seconds=seconds,
             structure=tuple(self.structure),
             explanations=tuple(self.explanations),
             tensors=tuple(sorted(tensors, key=_badness)),

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,8 +17,7 @@ from fp8convert.commands.eval_checks import (
 from fp8convert.commands.options import one_of, read_rules
 from fp8convert.commands.sources import read_source
 from fp8convert.commands.update_card import Context, add_figures, check_card
-from fp8convert.compare.pairs import SOURCE_LABELS, Pair, pair_up
-from fp8convert.compare.strips import Comparison
+from fp8convert.compare.pairs import SOURCE_LABELS, Pairing, pair_up
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
 from fp8convert.evaluate.results import EvalResult
@@ -96,7 +95,7 @@ def eval(
     merged = files.add(with_adapter(listing, lora, download, own_rules))
     base, quantized = read_checkpoints([merged, stored], own_rules)
     is_own_source = not lora and _place(listing.files) == _place(located)
-    pairs, warnings = _paired(base, quantized, os.fspath(checkpoint), is_own_source, report)
+    pairing, warnings = _paired(base, quantized, os.fspath(checkpoint), is_own_source, report)
 
     check_installed()
     from fp8convert.evaluate import deferred, memory, models, scoring, windows
@@ -112,8 +111,7 @@ def eval(
     product = inputs.product if inputs else deferred.multiply
     scores = scoring.score(reference, model, tokens.windows(), report, product)
 
-    comparison = Comparison(base, quantized, from_source=True)
-    faults, unchecked = check_weights(comparison, pairs, model.used, files, report)
+    faults, unchecked = check_weights(pairing, model.used, files, report)
     faults += faults_for_loaders(quantized, files)
     failures = thresholds.failures(scores) + faults
     unchecked = [*_unchecked(base, thresholds, inputs), *unchecked]
@@ -159,7 +157,7 @@ def _place(files: Files) -> object:
 
 def _paired(
     base: Checkpoint, quantized: Checkpoint, label: str, is_own_source: bool, report: Progress
-) -> tuple[Sequence[Pair], tuple[str, ...]]:
+) -> tuple[Pairing, tuple[str, ...]]:
     """Refuse two models that cannot be compared. Return their pairs of weights, and warnings."""
     if not quantized.quantized:
         raise Fp8ConvertError(
@@ -172,12 +170,11 @@ def _paired(
             "was converted from."
         )
     pairing = pair_up(base, quantized, source=base, labels=SOURCE_LABELS)
-    pairs, differences = pairing.pairs, pairing.differences
-    if shapes := [found.text for found in differences if found.kind == "shape"]:
+    if shapes := [found.text for found in pairing.differences if found.kind == "shape"]:
         raise Fp8ConvertError(f"{shapes[0]} Give the source of this model.")
     if base.quantized:
         report.note("The source is quantized too, so the figures leave out what that cost.")
-    return pairs, tuple(changes_from(base, quantized, differences))
+    return pairing, tuple(changes_from(base, quantized, pairing.differences))
 
 
 def _inputs_of(

@@ -3,11 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from fp8convert.compare.configs import Effect
-from fp8convert.compare.pairs import SOURCE_LABELS, Difference, Pair
-from fp8convert.compare.passes import compare_pairs
+from fp8convert.compare.pairs import SOURCE_LABELS, Difference, Pair, Pairing
+from fp8convert.compare.passes import Comparison
 from fp8convert.compare.side_files import changes_beside_weights
 from fp8convert.compare.static_scales import check_static_scales
-from fp8convert.compare.strips import Comparison
 from fp8convert.compare.structure import load_errors
 from fp8convert.compare.tallies import Tally
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint, is_of_activations
@@ -50,26 +49,22 @@ def faults_for_loaders(model: Checkpoint, files: JoinedFiles) -> Iterator[str]:
 
 
 def check_weights(
-    comparison: Comparison,
-    pairs: Sequence[Pair],
-    read: Collection[str],
-    files: JoinedFiles,
-    report: Progress,
+    pairing: Pairing, read: Collection[str], files: JoinedFiles, report: Progress
 ) -> tuple[list[str], list[str]]:
     """Return the failures and what is unchecked, after a run that has `read` these tensors.
 
     Weights that never ran are compared with the source's, which finds damage but not their cost.
     So are all routed experts, as some see few tokens or none. There the others show the cost.
     """
-    model, failures, unchecked = comparison.b, [], []
+    model, failures, unchecked = pairing.b, [], []
     # A sparse attention's indexer runs, but in a short window it picks every token.
     ran = {_unit(name) for name in read if ".indexer." not in name}
     if idle := {_unit(name) for name in model.schemes} - ran:
         unchecked.append(
             f"the cost of weights that a text does not exercise: {some(in_order(idle))}"
         )
-    pairs = [pair for pair in pairs if _may_not_have_run(pair.b.tensor.name, ran)]
-    tallies = compare_pairs(comparison, pairs, files, parse_limits(None, None), report)
+    pairs = [pair for pair in pairing.pairs if _may_not_have_run(pair.b.tensor.name, ran)]
+    tallies = Comparison(pairing, files, parse_limits(None, None), report).run(pairs)
     far = [(pair, tally) for pair, tally in zip(pairs, tallies, strict=True) if _is_far(tally)]
     weights = [(pair, tally) for pair, tally in far if _is_weight(pair, model)]
     if weights and len(weights) < len(far):

@@ -1,8 +1,8 @@
 """`verify`: check that a quantized checkpoint is valid, whichever tool made it."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import with_adapter
@@ -11,13 +11,12 @@ from fp8convert.commands.sources import read_source
 from fp8convert.compare import checks, engine_checks
 from fp8convert.compare.checks import Finding, finding
 from fp8convert.compare.engine_checks import LoadResult
-from fp8convert.compare.pairs import SOURCE_LABELS, Pair, each_alone, pair_up
-from fp8convert.compare.passes import compare_pairs
+from fp8convert.compare.pairs import SOURCE_LABELS, Pairing, alone, pair_up
+from fp8convert.compare.passes import Comparison
 from fp8convert.compare.side_files import changes_beside_weights
 from fp8convert.compare.static_scales import check_static_scales
-from fp8convert.compare.strips import Comparison
 from fp8convert.compare.value_checks import check_values
-from fp8convert.engines.engines import Engine, engine_named
+from fp8convert.engines.engines import engine_named
 from fp8convert.engines.load.client import Loader
 from fp8convert.engines.support import EngineSupport, EngineVerdict, why_unmodelled
 from fp8convert.errors import BrokenCheckpoint, Fp8ConvertError
@@ -28,7 +27,7 @@ from fp8convert.storage.account import open_stops
 from fp8convert.storage.documents import Document
 from fp8convert.storage.listing import recorded_leave_out
 from fp8convert.storage.sources import JoinedFiles, finished, locate
-from fp8convert.stream.buffers import Limits, parse_limits
+from fp8convert.stream.buffers import parse_limits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,94 +88,64 @@ def verify(
     elif flag := "--lora" if lora is not None else config_from and "--config-from":
         raise Fp8ConvertError(f"{flag} applies to --source. Add that.")
 
-    run = _Verification()
+    found, unchecked, engines = list[Finding](), list[str](), list[EngineVerdict]()
+    loaded, pairs = None, []
     try:
         stored = files.add(finished(checked))
         *bases, model = read_checkpoints([*sources, stored], own_rules)
-        run.findings += checks.check_manifest(checked)
+        found += checks.check_manifest(checked)
     except BrokenCheckpoint as error:
-        run.findings.append(finding("files", str(error)))
+        found.append(finding("files", str(error)))
     else:
         base = bases[0] if bases else None
         _refuse_mistakes(model, base, asks_engine=bool(engine or tp))
-        run.check_headers(model, base)
-        run.check_engines(model, named, tp, sizes)
+        decoder = Decoder(model.model_tensors(), model.listing, model.rules)
+        found += [*checks.check_side_files(stored), *checks.check_headers(model, decoder)]
+        unchecked += checks.unchecked(model, decoder, compared=bool(base))
+        if support := EngineSupport.of(model):
+            found += engine_checks.check_engines(support, named, tp, stored)
+            engines = support.verdicts(named, sizes)
         if loader:
             report.say(f"asking {loader.engine}")
-            run.load, refused = engine_checks.check_load(
+            loaded, refused = engine_checks.check_load(
                 loader.engine, loader.ask(stored), model.rules
             )
-            run.findings += refused
+            found += refused
         if base or not loader:
-            run.check_values(model, base, files, limits, report)
+            pairing = (
+                pair_up(base, model, source=base, labels=SOURCE_LABELS) if base else alone(model)
+            )
+            found += _against_source(pairing, unchecked) if base else ()
+            pairs = pairing.pairs + pairing.unpaired
+            tallies = Comparison(pairing, files, limits, report, scan=True).run(pairs)
+            found += [*check_values(pairs, tallies), *check_static_scales(model, files)]
         else:
-            run.findings += check_static_scales(model)
-            run.unchecked.append("the values, since --load reads them only with --source")
-    findings = sorted(run.findings, key=lambda found: found.severity != "error")
-    failed = findings and findings[0].severity == "error"
+            found += check_static_scales(model)
+            unchecked.append("the values, since --load reads them only with --source")
+    errors = [problem for problem in found if problem.severity == "error"]
     return VerifyResult(
-        ok=not (failed or (strict and (findings or run.unchecked))),
+        ok=not (errors or (strict and (found or unchecked))),
         checkpoint=os.fspath(checkpoint),
         source=os.fspath(source) if source else None,
-        tensors_checked=run.count,
+        tensors_checked=len(pairs),
         seconds=report.seconds,
-        findings=tuple(findings),
-        engines=tuple(engine_checks.after_checks(run.engines, findings, run.load)),
-        load=run.load,
+        findings=tuple(sorted(found, key=lambda problem: problem.severity != "error")),
+        engines=tuple(engine_checks.after_checks(engines, errors, loaded)),
+        load=loaded,
         strict=strict,
-        unchecked=tuple(run.unchecked),
+        unchecked=tuple(unchecked),
     )
 
 
-@dataclass
-class _Verification:
-    """What the steps have found so far."""
-
-    findings: list[Finding] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
-    engines: Sequence[EngineVerdict] = ()
-    load: LoadResult | None = None
-    count: int = 0  # of the tensors whose values were read
-
-    def check_headers(self, model: Checkpoint, base: Checkpoint | None) -> None:
-        decoder = Decoder(model.model_tensors(), model.listing, model.rules)
-        self.findings += checks.check_side_files(model.listing)
-        self.findings += checks.check_headers(model, decoder)
-        self.unchecked += checks.unchecked(model, decoder, compared=bool(base))
-
-    def check_engines(
-        self, model: Checkpoint, named: Engine | None, tp: int | None, sizes: Sequence[int]
-    ) -> None:
-        if support := EngineSupport.of(model):
-            self.findings += engine_checks.check_engines(support, named, tp, model.listing)
-            self.engines = support.verdicts(named, sizes)
-
-    def check_values(
-        self,
-        model: Checkpoint,
-        base: Checkpoint | None,
-        files: JoinedFiles,
-        limits: Limits,
-        report: Progress,
-    ) -> None:
-        pairs = self._compare_with(base, model) if base else each_alone(model)
-        comparison = Comparison(base, model, from_source=True, scan=True)
-        self.findings += check_values(
-            pairs, compare_pairs(comparison, pairs, files, limits, report)
-        )
-        self.findings += check_static_scales(model, files)
-        self.count = len(pairs)
-
-    def _compare_with(self, base: Checkpoint, model: Checkpoint) -> list[Pair]:
-        """Compare all but the values with the source's, and return the weights to read."""
-        changes, left_out = changes_beside_weights(base, model, source=base)
-        pairing = pair_up(base, model, source=base, labels=SOURCE_LABELS)
-        self.findings += checks.check_changes(changes)
-        self.findings += checks.check_structure(pairing.differences, model)
-        for part in open_stops(base.listing.account, base.listing.leave_out):
-            self.findings.append(finding("source_part", part.describe(), error=False))
-        self.unchecked += left_out
-        return pairing.pairs + pairing.unpaired
+def _against_source(pairing: Pairing, unchecked: list[str]) -> Iterator[Finding]:
+    """Compare all but the values with the source's. What cannot be is added to `unchecked`."""
+    source = pairing.a
+    changes, left_out = changes_beside_weights(source, pairing.b, source)
+    unchecked += left_out
+    yield from checks.check_changes(changes)
+    yield from checks.check_structure(pairing.differences, pairing.b)
+    for part in open_stops(source.listing.account, source.listing.leave_out):
+        yield finding("source_part", part.describe(), error=False)
 
 
 def _refuse_mistakes(model: Checkpoint, base: Checkpoint | None, asks_engine: bool) -> None:

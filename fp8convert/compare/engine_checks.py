@@ -121,10 +121,10 @@ def check_load(engine: str, answer: Answer, rules: Rules) -> tuple[LoadResult, l
 
 
 def after_checks(
-    verdicts: Sequence[EngineVerdict], findings: Sequence[Finding], load: LoadResult | None
+    verdicts: Sequence[EngineVerdict], errors: Sequence[Finding], load: LoadResult | None
 ) -> Iterator[EngineVerdict]:
     """Revise the engines' verdicts. A load that succeeds proves nothing: values may be wrong."""
-    broken = any(f.severity == "error" and f.check not in _ENGINE_SPECIFIC for f in findings)
+    broken = any(error.check not in _ENGINE_SPECIFIC for error in errors)
     for known in verdicts:
         if load and not load.ok and known.engine == load.engine:
             reason = "its own loader did not take this checkpoint"

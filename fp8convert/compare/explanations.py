@@ -7,17 +7,19 @@ from itertools import product
 from typing import NamedTuple
 
 from fp8convert.compare.pairs import pair_up, was_rounded
+from fp8convert.compare.passes import Comparison
 from fp8convert.compare.recipe_search import Fit, Search
 from fp8convert.compare.results import Explanation, RecipeGroup
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint
 from fp8convert.formats.config import STATIC
-from fp8convert.messages import counted, some
+from fp8convert.messages import Progress, counted, some
 from fp8convert.model.names import experts_module, module_of
 from fp8convert.planning.like import fault_of_reference
 from fp8convert.quant.recipes import ALL_RECIPES, Recipe, recipe_named
 from fp8convert.quant.schemes import SCALE_DTYPES
-from fp8convert.storage.files import Files
+from fp8convert.storage.sources import JoinedFiles
+from fp8convert.stream.buffers import parse_limits
 
 
 class Input(NamedTuple):
@@ -33,11 +35,11 @@ class Input(NamedTuple):
         return self.key.upper()
 
 
-def identify(files: Files, base: Checkpoint, reference: Checkpoint) -> tuple[str, str]:
+def identify(files: JoinedFiles, base: Checkpoint, reference: Checkpoint) -> tuple[str, str]:
     """Return the reference's recipe, and a phrase that says how it was found."""
     pairing = pair_up(base, reference, source=base)
-    search = Search(files, pairing)
-    fits = search.fits(search.choose([] if base.quantized else pairing.pairs))
+    search = Search(Comparison(pairing, files, parse_limits(None, None), Progress(False)))
+    fits = search.sample([] if base.quantized else pairing.pairs)
     if names := _recipe_options(fits):
         also = f", as do {some(names[1:])}" if names[1:] else ""
         return names[0], f"which reproduces a sample of it from {base.name}{also}"
@@ -136,7 +138,7 @@ def _why_unexplained(
         return f"No quantized weight of {side.letter} was compared, so no recipe was tried."
     if search.pinned:
         return f"Recipe {search.pinned} does not reproduce {side.letter}."
-    if unwritten := [scheme for scheme in search.possible if scheme not in search.chosen]:
+    if unwritten := [scheme for scheme in search.possible if scheme not in search.nearest]:
         kinds = sorted({f"{scheme.scale_dtype} scales of {scheme} blocks" for scheme in unwritten})
         return f"No recipe reproduces {side.letter}: none writes {' or '.join(kinds)}."
     text = f"No recipe reproduces {side.letter}. The nearest is {nearest}."

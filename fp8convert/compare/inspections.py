@@ -70,7 +70,7 @@ def inspect(tile: WeightData, measure: bool, model: Checkpoint | None = None) ->
             return Inspection(faults, None, _magnitude_of(tile, None) if measure else None)
         return NOTHING
     scales = tile.scale_values
-    peak = scheme.element.maximum * float(scales.max())  # the largest weight that it could hold
+    peak = scheme.element.maximum * scales.item(scales.argmax())  # the most that it could hold
     faults = _bad_values(tile, scales, peak, model) if model else {}
     if not peak <= LEAST_OUTLIER and (place := find_outlier(tile)):
         faults["outlier"] = place
@@ -89,7 +89,7 @@ def _bad_values(
     assert scheme
     if scheme.element.has_nan(tile.values):
         faults |= place_of("nan_code", np.isnan(scheme.element.values[tile.values]))
-    if not (peak < math.inf and scales.min() > 0):
+    if not (peak < math.inf and scales.item(scales.argmin()) > 0):
         bad = ~(np.isfinite(scales) & (scales > 0))
         if scheme.has_global_scale and 0 < tile.multiplier < math.inf:
             bad &= tile.scales != 0  # some tools give a group that underflows the scale 0

@@ -3,21 +3,21 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint, is_of_activations
-from fp8convert.model.names import INPUT_EMBEDDING, OLD_BUFFER
+from fp8convert.model.names import INPUT_EMBEDDING, OLD_BUFFER, scale_groups
 from fp8convert.model.patterns import Patterns, check_patterns
 from fp8convert.model.settings import TIED, decoder_of
 from fp8convert.model.weights import Parameter, Weight
 from fp8convert.quant.dtypes import WEIGHT_DTYPES, Dtype
-from fp8convert.quant.schemes import ELEMENTS
+from fp8convert.quant.schemes import ELEMENTS, TENSOR
 from fp8convert.storage.matrix import Matrix
 from fp8convert.storage.tensors import DTYPE_BITS, Tensor
+from fp8convert.stream.jobs import ScaleGroup
 
 SOURCE_LABELS = "the source", "the quantized model"
-_SAMPLED_WEIGHTS = 1 << 22  # the most that a sample reads from one tensor
-_WHOLE_BLOCKS = 768  # rows, a multiple of every usual block's
 
 # A plain matrix stays the checkpoint's own `Parameter` until it is read: a `Weight` for each of a
 # model's experts would take as much memory as the checkpoint itself.
@@ -55,10 +55,10 @@ class Pair(NamedTuple):
         size = self.b.values.size if isinstance(self.b, Weight) else self.b.tensor.size
         return size if self.rows is None else len(self.rows) * size // self.shape[0]
 
-    def band(self, seed: int) -> "Pair":
-        """Cut a large pair down to a random band of its rows."""
+    def band(self, seed: int, weights: int, step: int = 1) -> "Pair":
+        """Cut a large pair down to a random band with a multiple of `step` rows."""
         rows, cols = self.shape
-        height = max(_SAMPLED_WEIGHTS // max(cols, 1) // _WHOLE_BLOCKS, 1) * _WHOLE_BLOCKS
+        height = max(weights // max(cols, 1) // step, 1) * step
         if height >= rows:
             return self
         start = random.Random(f"{seed} {self.name}").randrange(0, rows, height)
@@ -77,6 +77,23 @@ class Pairing:
     all_pairs: list[Pair]
     unpaired: list[Pair]  # B's other weights, each alone
 
+    @cached_property
+    def scale_groups(self) -> dict[str, tuple[Stored, ...]]:
+        """For each of B's weights with a scale over whole weights, those weights in A."""
+        groups, sharing = dict[str, tuple[Stored, ...]](), dict[str, Stored]()
+        for name, a, b, _ in self.all_pairs:
+            if a and b.scheme and (b.global_scale or b.scheme.shared):
+                sharing[name] = a
+            elif a and b.scheme and b.scheme.block == TENSOR:
+                groups[name] = (a,)
+        for names in scale_groups(sharing):
+            groups |= dict.fromkeys(names, tuple(map(sharing.__getitem__, names)))
+        return groups
+
+    def scale_group_of(self, name: str) -> ScaleGroup:
+        members = [(weight_of(a), kernel_dtype(a)) for a in self.scale_groups.get(name, ())]
+        return tuple([(weight, dtype) for weight, dtype in members if dtype is not None])
+
 
 def weight_of(stored: Stored) -> Weight:
     return stored if isinstance(stored, Weight) else stored.matrix()
@@ -93,9 +110,10 @@ def kernel_dtype(stored: Stored) -> Dtype | None:
     return Dtype.F32 if stored.scheme else WEIGHT_DTYPES.get(stored.tensor.dtype)
 
 
-def each_alone(model: Checkpoint) -> list[Pair]:
-    weights = _weights_of(model, model, model.can_split_experts())
-    return [Pair(name, None, stored) for name, stored in weights.items()]
+def alone(model: Checkpoint) -> Pairing:
+    """Return a pairing in which all of the model's weights are unpaired."""
+    weights = _weights_of(model, model, model.can_split_experts()).items()
+    return Pairing(model, model, False, [], [], [], [Pair(name, None, b) for name, b in weights])
 
 
 def pair_up(

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from math import prod
+from operator import attrgetter
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fp8convert.compare.checks import Finding, finding
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint, is_of_activations
@@ -15,6 +15,7 @@ from fp8convert.formats.config import DYNAMIC, STATIC
 from fp8convert.model.names import is_table, layer_of, module_of
 from fp8convert.model.settings import decoder_of
 from fp8convert.quant.dtypes import WEIGHT_DTYPES
+from fp8convert.quant.schemes import E2M1
 from fp8convert.storage.files import Files
 from fp8convert.storage.tensors import Tensor
 
@@ -40,16 +41,13 @@ def check_static_scales(model: Checkpoint, files: Files | None = None) -> list[F
 
 
 def static_scales(model: Checkpoint) -> list[Tensor]:
-    inputs = (
-        tensor
-        for name, tensor in model.tensors.items()
-        if is_of_activations(name) and not (KV_TENSOR.search(name) or _is_zero_point(name))
-    )
-    return [*inputs, *_kv_scales(model), *model.global_scales.values()]
+    global_scales = (p.global_scale for p in model.parameters.values() if p.global_scale)
+    return [*_input_scales(model), *_kv_scales(model), *global_scales]
 
 
-def _is_zero_point(name: str) -> bool:
-    return name.endswith(("_zero_point", "_zp"))
+def _input_scales(model: Checkpoint) -> list[Tensor]:
+    names = (name for name in model.tensors if "scale" in name and is_of_activations(name))
+    return [model.tensors[name] for name in names if not KV_TENSOR.search(name)]
 
 
 def _kv_scales(model: Checkpoint) -> list[Tensor]:
@@ -63,39 +61,36 @@ def _kv_scales(model: Checkpoint) -> list[Tensor]:
 
 
 def check_scale_values(scales: Iterable[Tensor], files: Files) -> Iterator[Finding]:
-    readable = (t for t in scales if t.dtype in _FLOATS and 0 < prod(t.shape) <= _MOST_VALUES)
-    for tensor, values in _values_of(readable, files):
-        bad = values[~(np.isfinite(values) & (values > 0))]
-        if bad.size:
-            text = f"{tensor.name} holds {bad[0]:g}, where a scale is finite and positive."
-            yield finding("bad_scale", text, tensor.name)
-
-
-def _values_of(
-    tensors: Iterable[Tensor], files: Files
-) -> Iterator[tuple[Tensor, NDArray[np.floating]]]:
     """Read each file once and in order, so that a remote one serves neighbours in one request."""
-    by_file = defaultdict[str, list[Tensor]](list)
-    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
-        by_file[tensor.file].append(tensor)
-    for file, members in by_file.items():
-        spans = [(tensor.offset, tensor.offset + tensor.size) for tensor in members]
+    alike = defaultdict[tuple[str, str], list[Tensor]](list)
+    for scale in sorted(scales, key=attrgetter("offset")):
+        if scale.dtype in _FLOATS and 0 < prod(scale.shape) <= _MOST_VALUES:
+            alike[scale.file, scale.dtype].append(scale)
+    for (file, stored), members in alike.items():
+        spans = [(scale.offset, scale.offset + scale.size) for scale in members]
         with closing(files.open(file, spans)) as reader:
-            for tensor in members:
-                data = reader.read(tensor.size, tensor.offset)
-                if (dtype := WEIGHT_DTYPES.get(tensor.dtype)) is None:
-                    yield tensor, np.frombuffer(data, np.float64)
-                else:
-                    yield tensor, dtype.widen(np.frombuffer(data, dtype.bits))
+            data = b"".join([reader.read(end - start, start) for start, end in spans])
+        dtype = WEIGHT_DTYPES.get(stored)
+        values = (
+            np.frombuffer(data) if dtype is None else dtype.widen(np.frombuffer(data, dtype.bits))
+        )
+        bad = np.flatnonzero(~(np.isfinite(values) & (values > 0)))
+        ends = np.cumsum([prod(scale.shape) for scale in members])
+        for at, first in zip(*np.unique(ends.searchsorted(bad, "right"), True), strict=True):
+            name, claim = members[at].name, "where a scale is finite and positive"
+            yield finding(
+                "bad_scale", f"{name} holds {values[bad[first]]:g}, {claim}.", name, claim=claim
+            )
 
 
 def _check_inputs(model: Checkpoint) -> Iterator[Finding]:
     config = model.quant_config
-    if not (config and STATIC in config.activations) and not model.global_scales:
+    nvfp4 = any(scheme.has_global_scale for scheme in model.all_schemes)
+    if not ((config and STATIC in config.activations) or (nvfp4 and _input_scales(model))):
         return
     for tensor in model.quantized:
         module, stack = module_of(tensor.name), tensor.shape[:-2]
-        fp4_stack = bool(stack) and tensor.name in model.stored
+        fp4_stack = bool(stack) and tensor.dtype == E2M1.dtype
         static = config and config.group_of(module).activations == STATIC
         if scale := model.input_scale(tensor.name):
             experts = prod(stack)
@@ -106,7 +101,7 @@ def _check_inputs(model: Checkpoint) -> Iterator[Finding]:
                 yield finding("scales", text, tensor.name)
         elif static and not (fp4_stack or is_table(module)):
             text = f"Activations are static, but {module} has no input_scale."
-            yield finding("scales", text, module)
+            yield finding("scales", text, module, claim="has no input_scale")
 
 
 def _check_kv_cache(model: Checkpoint) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from fp8convert.compare.pairs import Difference, difference_in, uncompared_scale
 from fp8convert.compare.static_scales import check_scale_values, check_static_scales, static_scales
 from fp8convert.engines.engines import ENGINES
 from fp8convert.engines.rulings import recorded_engine
-from fp8convert.engines.support import Cause, EngineSupport, why_unmodelled
+from fp8convert.engines.support import EngineSupport, why_unmodelled
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.encoding import Encoding
 from fp8convert.formats.fp8 import FP8
@@ -37,8 +37,6 @@ def config_differences(a: Checkpoint, b: Checkpoint) -> list[Difference]:
     for kind, subject in first.keys() & second.keys():
         if (x := first[kind, subject]) != (y := second[kind, subject]):
             found.append(Difference(kind=kind, text=f"The {subject} is {x} in A, and {y} in B."))
-    in_a, in_b = _misread(a, "A"), _misread(b, "B")
-    found += ((in_a | in_b)[name] for name in in_a.keys() ^ in_b.keys())
     return [*sorted(found, key=lambda difference: difference.text), *_scheme_differences(a, b)]
 
 
@@ -87,23 +85,11 @@ def _scheme_differences(a: Checkpoint, b: Checkpoint) -> list[Difference]:
     return [difference_in(module, "config", claim) for module, claim in claims.items()]
 
 
-def _misread(model: Checkpoint, letter: str) -> dict[str | None, Difference]:
-    """Return the modules that some engine would build in the wrong precision."""
-    support, found = EngineSupport.of(model), dict[str | None, Difference]()
-    for engine in ENGINES.values():
-        for cause, text, name in support.obstacles(engine) if support else ():
-            if cause is Cause.SKIP_LIST and name not in found:
-                text = f"In {letter}, as {engine.name} reads it, {text}."
-                found[name] = Difference(kind="skip_list", tensor=name, text=text)
-    return found
-
-
 def config_errors(side: Input, source: Checkpoint, recipes: Sequence[str]) -> Iterator[Difference]:
     """Yield errors in a quantized side's config. `recipes` reproduce its scales from its source."""
     model = side.model
     if source.rules.architecture.model_type and not model.quantization:
         yield Difference(kind="unreadable", text=f"{side.letter} has no quantization_config.")
-    yield from _misread(model, side.letter).values()
     labelled = model.quant_config and model.quant_config.powers_of_two
     for name in names_in_recipe(recipes[0]) if labelled and recipes else ():
         if not recipe_named(name).arithmetic.has_powers_of_two:
@@ -153,22 +139,19 @@ def load_faults(
                 continue
             text = f"{side.letter} does not load: {error.text}"
             inherited = side is source or (source and error.check in _INHERITED)
-            excused = inherited or error.text in shared or (selective and error.tensor)
-            if excused and error.check != "names":
+            unselected = selective and error.tensor and error.check != "skip_list"
+            if error.check != "names" and (inherited or unselected or error.text in shared):
                 warnings.append(text)
             else:
-                failures.append(Difference(kind="unloadable", tensor=error.tensor, text=text))
+                kind = "skip_list" if error.check == "skip_list" else "unloadable"
+                failures.append(Difference(kind=kind, tensor=error.tensor, text=text))
     return failures, warnings
 
 
 def _errors_of(model: Checkpoint, is_source: bool) -> list[Finding]:
-    """Leave out the skip list, which `diff` compares, and the names that `convert` would mend."""
-    if model.quantized and model.quantization:
-        errors = load_errors(model)
-    else:
-        errors = [found for found in check_names(model) if found.severity == "error"]
-    ignored = ("skip_list", "names") if is_source else ("skip_list",)
-    return [error for error in errors if error.check not in ignored]
+    """Leave out a source's names, which `convert` would mend."""
+    found = load_errors(model) if model.quantized and model.quantization else check_names(model)
+    return [f for f in found if f.severity == "error" and not (is_source and f.check == "names")]
 
 
 def unchecked_in(side: Input, source: Input | None) -> Iterator[str]:

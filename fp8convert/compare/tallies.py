@@ -1,11 +1,14 @@
 """How a pair of weights differs, summed over its tiles."""
 
 import math
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from threading import Lock
 
 import numpy as np
 
-from fp8convert.compare.inspections import NOTHING, Inspection, Place, earliest
+from fp8convert.compare.inspections import NOTHING, Inspection, Place, Places, earliest
 from fp8convert.compare.pairs import Pair, is_flat
 from fp8convert.stream.buffers import Tile
 
@@ -15,7 +18,7 @@ LEVELS = ("bytes", "values", "close", "different")  # the best first
 _MOST_RELATIVE_ERROR = 0.1
 _MOST_RELATIVE_ERROR_OF_FP4 = 0.25  # its figures are 12% and 17%
 _LEAST_JUDGED_RMS = 1e-5  # below it, a recipe's floor decides the error
-SAME_SCALES = 1.0, 1.0
+_SUMMED = "count", "error", "norm", "beyond", "codes_differing", "steps"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -23,12 +26,12 @@ class TensorDiff:
     name: str
     verdict: str  # bytes, values, close or different
     relative_error: float | None  # of B against A; None if it is not a number
-    values_beyond: int = 0  # further apart than rounding allows
-    codes_differing: float | None = None  # the share; None unless both sides have codes
-    mean_steps: float | None = None  # between the codes that differ
-    max_steps: int | None = None
-    scale_ratio: tuple[float, float] | None = None  # the least and the largest of B's over A's
-    first_mismatch: tuple[int, ...] | None = None
+    values_beyond: int  # further apart than rounding allows
+    codes_differing: float | None  # the share; None unless both sides have codes
+    mean_steps: float | None  # between the codes that differ
+    max_steps: int | None
+    scale_ratio: tuple[float, float] | None  # the least and the largest of B's over A's
+    first_mismatch: tuple[int, ...] | None
 
 
 @dataclass(slots=True)
@@ -43,24 +46,35 @@ class Tally:
     steps: int = 0
     max_steps: int = 0
     ratios: tuple[float, float] | None = None
-    unmeasured: tuple[Tile, ...] = ()  # equal tiles, which `norm` leaves out
-    firsts: dict[str, Place] = field(default_factory=dict)  # of bytes, code, values and beyond
+    skipped: bool = False  # some tiles were equal, and `norm` leaves them out
+    firsts: Places = field(default_factory=lambda: NOTHING.faults)  # bytes, code, values or beyond
     recipes: frozenset[str] = frozenset()  # the candidates that make B from A
+    misses: Mapping[str, int] | None = None  # how many codes and scales each other one gets wrong
     a: Inspection = NOTHING
     b: Inspection = NOTHING
 
-    def add(self, other: "Tally", tile: Tile) -> None:
-        """Add a tile's tally, whose places count from the tile's corner."""
-        self.recipes = self.recipes & other.recipes if self.count else other.recipes
-        for name in "count", "error", "norm", "beyond", "codes_differing", "steps", "unmeasured":
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.has_fp4, self.has_codes = other.has_fp4, other.has_codes
-        self.max_steps = max(self.max_steps, other.max_steps)
-        if known := [*(self.ratios or ()), *(other.ratios or ())]:
-            self.ratios = min(known), max(known)
-        corner = tile.row, tile.col
-        self.firsts = earliest(self.firsts, other.firsts, corner)
-        self.a, self.b = self.a.joined(other.a, corner), self.b.joined(other.b, corner)
+    def joined(self, tile: "Tally", corner: Place) -> "Tally":
+        """Add a tile's tally, whose places count from its corner."""
+        sums = {name: getattr(self, name) + getattr(tile, name) for name in _SUMMED}
+        ratios = [*(self.ratios or ()), *(tile.ratios or ())]
+        recipes = self.recipes & tile.recipes if self.count else tile.recipes
+        firsts = earliest(self.firsts, tile.firsts, corner)
+        if (
+            self.recipes or tile.recipes
+        ) and not recipes:  # maybe one for each tile, but not for all
+            firsts.setdefault("bytes", corner)
+        return replace(
+            tile,
+            **sums,
+            max_steps=max(self.max_steps, tile.max_steps),
+            ratios=(min(ratios), max(ratios)) if ratios else None,
+            skipped=self.skipped or tile.skipped,
+            firsts=firsts,
+            recipes=recipes,
+            misses=Counter(self.misses) + Counter(tile.misses),
+            a=self.a.joined(tile.a, corner),
+            b=self.b.joined(tile.b, corner),
+        )
 
     @property
     def relative_error(self) -> float:
@@ -73,8 +87,7 @@ class Tally:
 
     @property
     def verdict(self) -> str:
-        # Codes are held against the likeliest recipe, and another one may have reproduced them.
-        if self.recipes or "bytes" not in self.firsts:
+        if "bytes" not in self.firsts:
             return "bytes"
         if "values" not in self.firsts:
             return "values"
@@ -83,27 +96,37 @@ class Tally:
         return "different" if self.beyond or noise else "close"
 
     def summary(self, pair: Pair) -> TensorDiff:
-        verdict, error = self.verdict, self.relative_error
-        found, first = _EQUAL_CODES if self.has_codes else _EQUAL_VALUES, None
+        verdict, error, has_codes, first = self.verdict, self.relative_error, self.has_codes, None
         if verdict != "bytes":
             kind = next(filter(self.firsts.get, ("beyond", "code", "values", "bytes")))
-            found, first = self, position(self.firsts[kind], pair)
-        differing, has_codes = found.codes_differing, self.has_codes
-        finite = found.ratios and all(map(math.isfinite, found.ratios))
+            first = position(self.firsts[kind], pair)
+        finite = self.ratios and all(map(math.isfinite, self.ratios))
         return TensorDiff(
             name=pair.name,
             verdict=verdict,
             relative_error=float(f"{error:.5g}") if math.isfinite(error) else None,
-            values_beyond=found.beyond,
-            codes_differing=differing / self.count if has_codes else None,
-            mean_steps=found.steps / (differing or 1) if has_codes else None,
-            max_steps=found.max_steps if has_codes else None,
-            scale_ratio=found.ratios if finite else None,
+            values_beyond=0 if verdict == "bytes" else self.beyond,
+            codes_differing=self.codes_differing / self.count if has_codes else None,
+            mean_steps=self.steps / (self.codes_differing or 1) if has_codes else None,
+            max_steps=self.max_steps if has_codes else None,
+            scale_ratio=self.ratios if finite else None,
             first_mismatch=first,
         )
 
 
-_EQUAL_VALUES, _EQUAL_CODES = Tally(), Tally(ratios=SAME_SCALES)
+class Tallies(list[Tally]):
+    """A tally for each pair, to which any number of threads may add."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__([Tally()] * count)
+        self._lock = Lock()
+
+    def add(self, at: int, tile: Tile, tally: Tally) -> None:
+        with self._lock:
+            if not (self[at].count or tile.row or tile.col):  # most weights have only this tile
+                self[at] = tally
+            else:
+                self[at] = self[at].joined(tally, (tile.row, tile.col))
 
 
 def position(place: Place, pair: Pair) -> tuple[int, ...]:

@@ -3,7 +3,7 @@ import pytest
 
 import fp8convert
 from fp8convert import Fp8ConvertError
-from fp8convert.compare.recipe_search import all_recipes
+from fp8convert.compare.candidates import all_recipes
 from fp8convert.quant.backend import Kernel
 from fp8convert.quant.devices import open_cpu
 from fp8convert.quant.dtypes import Dtype, ScaleDtype
