@@ -12,7 +12,7 @@ from fp8convert.quant.backend import Kernel
 from fp8convert.quant.dtypes import Dtype
 from fp8convert.quant.schemes import choose_recipe
 from fp8convert.storage.documents import CONFIG, INDEX, render_document
-from fp8convert.storage.header import lay_out
+from fp8convert.storage.header import Layout
 from fp8convert.storage.index import render_index
 from fp8convert.storage.listing import shard_name
 from fp8convert.storage.tensors import Tensor
@@ -89,7 +89,8 @@ def write_model(folder: Path, shards: Sequence[Sequence[Tensor]], sparse: bool =
     named = {shard_name(i, len(shards)): tensors for i, tensors in enumerate(shards, 1)}
     data, total = gaussian().view(np.uint8), 0
     for name, tensors in named.items():
-        head, _, size = lay_out(tensors)
+        layout = Layout(tensors)
+        head, size = layout.header(), layout.size
         total += size - len(head)
         with (folder / name).open("wb") as file:
             file.write(head)

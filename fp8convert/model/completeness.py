@@ -170,7 +170,7 @@ class _FormCheck:
             return  # experts have several layouts, which `missing_parts` knows
         known = self._known[template]
         wanted, unwanted = _expected_parts(decoder.values, self._form, template, parts, known)
-        for part in (wanted - parts) | (unwanted & parts):
+        for part in sorted((wanted - parts) | (unwanted & parts)):
             name = _joined(module, part)
             # A layer may use an earlier one's indexer, and a tied head may be saved all the same.
             harmless_head = name == HEAD and (part in parts or not decoder.usual_class)

@@ -1,13 +1,12 @@
 """Which units go in each shard and where, and the index that lists them."""
 
-from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from fp8convert.model.weights import Parameter
 from fp8convert.planning.units import Unit, copies
 from fp8convert.storage.documents import INDEX
-from fp8convert.storage.header import lay_out
+from fp8convert.storage.header import Layout
 from fp8convert.storage.index import index_size, render_index
 from fp8convert.storage.listing import shard_name
 from fp8convert.storage.tensors import Tensor
@@ -22,9 +21,12 @@ def plan_files(
     """Plan the shards, the side files and the index."""
     groups = list(_groups(units, max_shard_size))
     shards = [_Shard(shard_name(at, len(groups)), group) for at, group in enumerate(groups, 1)]
-    files = [OutputFile(shard.name, shard.size, shard.known, shard.jobs) for shard in shards]
-    names = {shard.name: shard.names for shard in shards}
-    total = sum(shard.data_size for shard in shards)
+    files = [
+        OutputFile(shard.name, shard.layout.size, shard.known, shard.jobs, shard.unplaced_jobs)
+        for shard in shards
+    ]
+    names = {shard.name: shard.layout.names for shard in shards}
+    total = sum(shard.layout.data_size for shard in shards)
     for name, size in side_files.items():
         whole = Parameter(Tensor(name, "U8", (size,), 0, name))
         files.append(OutputFile(name, size, make_jobs=partial(copies, whole, whole)))
@@ -56,26 +58,25 @@ def _groups(units: Iterable[Unit], max_size: int | None) -> Iterator[list[Unit]]
 class _Shard:
     def __init__(self, name: str, units: Sequence[Unit]) -> None:
         self.name, self._units = name, units
-        header, offsets, self.size = self._lay_out()
-        self.data_size = self.size - len(header)
-        # A dict for every shard would take more memory than the tensors' names do.
-        self.names, self._offsets = list(offsets), array("q", offsets.values())
-
-    def _lay_out(self) -> tuple[bytes, dict[str, int], int]:
-        return lay_out([part for unit in self._units for part in unit.output.parts])
+        self.layout = Layout([part for unit in units for part in unit.output.parts])
 
     def known(self) -> Known:
-        header, offsets, _ = self._lay_out()
-        yield 0, header
+        yield 0, self.layout.header()
+        offsets = self.layout.offsets()
         for unit in self._units:
             if isinstance(unit.fill, bytes):
                 yield offsets[unit.output.tensor.name], unit.fill
 
     def jobs(self) -> Iterator[Job]:
-        offsets = dict(zip(self.names, self._offsets, strict=True))
+        offsets = self.layout.offsets()
         for unit in self._units:
             if callable(unit.fill):
                 yield from unit.fill(_placed(unit.output, offsets))
+
+    def unplaced_jobs(self) -> Iterator[Job]:
+        for unit in self._units:
+            if callable(unit.fill):
+                yield from unit.fill(unit.output)
 
 
 def _placed(output: Parameter, offsets: Mapping[str, int]) -> Parameter:

@@ -94,7 +94,9 @@ class Units:
 
     def __init__(self, source: Checkpoint, settings: Settings, scales: StaticScales) -> None:
         self._source, self._settings, self._scales = source, settings, scales
-        self._sharing: dict[str, Tensor | Weight] = {}  # the sources of outputs that share a scale
+        self._origins: dict[str, Tensor | Weight] = {}  # what each output is made from
+        self._sharing: list[str] = []  # the outputs that share a scale with others
+        self._fill = self._jobs  # bound once, and not for each of a million units
 
     def of_all(self, decisions: Sequence[Decision]) -> list[list[Unit]]:
         """Return each decision's units. A stack's is that of its first member."""
@@ -120,48 +122,47 @@ class Units:
                 yield Job(source, target, None if is_copy else Dtype.BF16)
 
     def _of(self, decision: Decision) -> list[Unit]:
-        tensor, old = decision.tensor, self._source.unmerged.schemes.get(decision.tensor.name)
-        outputs = outputs_of(
-            decision, self._settings, old.slabs if old else 1, self._is_turned(tensor)
-        )
-        if not (decision.quantize or tensor.dtype in ELEMENTS):
+        tensor, group, model = decision.tensor, decision.group, self._source
+        old, turned = model.unmerged.schemes.get(tensor.name), self._is_turned(tensor)
+        outputs = outputs_of(decision, self._settings, old.slabs if old else 1, turned)
+        if not (group or tensor.dtype in ELEMENTS):
             return [Unit(outputs[0], partial(copies, Parameter(tensor)), tensor.file)]
-        if (
-            decision.quantize
-            and tensor.name in self._source.own_tables
-            and not self._settings.reference
-        ):
-            return [copied(self._source.parameter(tensor))]
-        sources: Iterable[Tensor | Weight] = [tensor]
-        if decision.quantize and decision.fused and not (outputs and outputs[0].fused):
-            sources = self._source.parameter(tensor).weights(split=True)
-        units, group = [], decision.group
-        for source, output in zip(sources, outputs, strict=True):
-            units.append(Unit(output, partial(self._jobs, source), tensor.file, group))
+        if group and tensor.name in model.own_tables and not self._settings.reference:
+            return [copied(model.parameter(tensor))]
+        origins: Iterable[Tensor | Weight] = [tensor]
+        if decision.fused and group and group.layout == "split":
+            origins = model.parameter(tensor).weights(split=True)
+        units = []
+        for origin, output in zip(origins, outputs, strict=True):
+            units.append(Unit(output, self._fill, tensor.file, group))
+            self._origins[output.tensor.name] = origin
             if output.global_scale or (output.scheme and output.scheme.shared):
-                self._sharing[output.tensor.name] = source
+                self._sharing.append(output.tensor.name)
             if group and (scale := input_scale_of(output, group, self._settings)):
                 values = scale_bytes(scale, tensor.name, group, self._scales)
                 units.append(Unit(Parameter(scale), values))
         return units
 
-    def _jobs(self, stored: Tensor | Weight, output: Parameter) -> Iterable[Job]:
-        group = self._groups.get(output.tensor.name, ())
-        if isinstance(stored, Weight):
-            return [self._job(stored, output.matrix(), group)]
-        source = self._source.parameter(stored)
+    def _jobs(self, output: Parameter) -> Iterable[Job]:
+        name = output.tensor.name
+        group, origin = self._groups.get(name, ()), self._origins[name]
+        if isinstance(origin, Weight):
+            return [self._job(origin, output.matrix(), group)]
+        source = self._source.parameter(origin)
         old, new = source.scheme, output.scheme
         slabs = max(old.slabs if old else 1, new.slabs if new else 1)
-        if len(stored.shape) == 2 and slabs == 1:  # a fast path: there may be a million
+        if len(origin.shape) == 2 and slabs == 1:  # a fast path: there may be a million
             return [self._job(source.matrix(), output.matrix(), group)]
         if source.fused and not new:  # it keeps its layout, if bf16 has that one
-            in_out = source.fused.in_out != self._is_turned(stored)
+            in_out = source.fused.in_out != self._is_turned(origin)
             output = output._replace(fused=source.fused._replace(in_out=in_out))
         pairs = zip(source.weights(slabs=slabs), output.weights(slabs=slabs), strict=True)
         return (self._job(*pair, group) for pair in pairs)
 
     def _is_turned(self, tensor: Tensor) -> bool:
         """Whether these quantized experts are stored the other way round than bf16 ones must be."""
+        if len(tensor.shape) != 3:
+            return False
         rules, fused = self._source.rules, self._source.fused.get(tensor.name)
         if not (fused and fused.in_out and rules.experts and tensor.dtype in ELEMENTS):
             return is_transposed_in_bf16(tensor, rules)
@@ -179,24 +180,28 @@ class Units:
         return Job(source, target, self._dtype_of(source), keep_codes, False, group)
 
     def _dtype_of(self, source: Weight) -> Dtype:
-        if source.dtype is None:
-            return Dtype.F32
-        rounded = self._settings.request.round_to_bf16 and source.dtype is Dtype.F32
-        return Dtype.BF16 if rounded else source.dtype
+        dtype = source.dtype
+        if dtype is Dtype.F32 and self._settings.request.round_to_bf16:
+            return Dtype.BF16
+        return Dtype.F32 if dtype is None else dtype
 
     @cached_property
     def _groups(self) -> dict[str, ScaleGroup]:
         groups: dict[str, ScaleGroup] = {}
         for names in scale_groups(self._sharing):
-            weights = [
-                weight
-                for one in map(self._sharing.__getitem__, names)
-                for weight in (
-                    [one] if isinstance(one, Weight) else self._source.parameter(one).weights()
-                )
-            ]
-            groups |= dict.fromkeys(names, tuple((w, self._dtype_of(w)) for w in weights))
+            group = tuple([(w, self._dtype_of(w)) for name in names for w in self._weights(name)])
+            groups |= dict.fromkeys(names, group)
         return groups
+
+    def _weights(self, name: str) -> list[Weight]:
+        """Return the matrices that an output is made from. Its job then reuses a single one."""
+        origin = self._origins[name]
+        if isinstance(origin, Weight):
+            return [origin]
+        weights = list(self._source.parameter(origin).weights())
+        if len(weights) == 1 and len(origin.shape) == 2:
+            self._origins[name] = weights[0]
+        return weights
 
     @cached_property
     def _loaded_as_fp16(self) -> bool:

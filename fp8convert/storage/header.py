@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections import Counter
+from array import array
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from itertools import accumulate
 from json.encoder import encode_basestring
 from math import prod
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any
 
 from fp8convert.errors import BrokenCheckpoint
@@ -132,22 +135,42 @@ def _checked(dtype: Any, *shape: Any) -> tuple[str, tuple[int, ...], int]:
     return dtype, shape, int(prod(shape)) * DTYPE_BITS[dtype]
 
 
-def lay_out(tensors: Iterable[Tensor]) -> tuple[bytes, dict[str, int], int]:
-    """Return the header of a file with these tensors, each tensor's offset, and the file's size."""
-    ordered = sorted(tensors, key=attrgetter("name"))
-    # Wide dtypes go first, as in the official writer, so that every tensor is aligned.
-    ordered.sort(key=lambda tensor: -DTYPE_BITS[tensor.dtype])
-    entries, begins, end = [_METADATA], {}, 0
-    for name, dtype, shape, _, _ in ordered:
-        text, size = _entry(dtype, shape)
-        entries.append(f"{encode_basestring(name)}{text}{end},{end + size}]}}")
-        begins[name] = end
-        end += size
-    header = f"{{{','.join(entries)}}}".encode()
-    header += b" " * (-len(header) % 8)
-    start = 8 + len(header)
-    offsets = {name: start + begin for name, begin in begins.items()}
-    return len(header).to_bytes(8, "little") + header, offsets, start + end
+class Layout:
+    """Where tensors go in a new file."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        # Wide dtypes go first, as in the official writer, so that every tensor is aligned.
+        by_width = defaultdict[int, list[Tensor]](list)
+        for tensor in sorted(tensors):
+            by_width[DTYPE_BITS[tensor.dtype]].append(tensor)
+        ordered = [tensor for bits in sorted(by_width, reverse=True) for tensor in by_width[bits]]
+        entries = [_entry(tensor.dtype, tensor.shape) for tensor in ordered]
+        self.names = [tensor.name for tensor in ordered]
+        self._texts = [text for text, _ in entries]
+        self._edges = array("Q", accumulate([size for _, size in entries], initial=0))
+        self.data_size = self._edges[-1]
+        self.start = 8 + self._header_size()
+        self.size = self.start + self.data_size
+
+    def _header_size(self) -> int:
+        """Count what `header` writes. A plan needs no more, and this is quicker."""
+        names = json.dumps(self.names, ensure_ascii=False, separators=("", ""))[1:-1]
+        # Each edge but the first and the last is written twice.
+        digits = sum(len(self._edges) - bisect_left(self._edges, 10**n) for n in range(1, 19))
+        edges = 2 * (len(self._edges) + digits) - len(f"0{self.data_size}")
+        texts = sum(map(len, self._texts)) + len(",,]}") * len(self.names)
+        size = len(f"{{{_METADATA}}}") + len(names.encode()) + texts + edges
+        return size + -size % 8
+
+    def offsets(self) -> dict[str, int]:
+        return dict(zip(self.names, [self.start + edge for edge in self._edges], strict=False))
+
+    def header(self) -> bytes:
+        edges = list(map(str, self._edges))
+        rows = zip(map(encode_basestring, self.names), self._texts, edges, edges[1:], strict=False)
+        entries = [f",{name}{text}{begin},{end}]}}" for name, text, begin, end in rows]
+        text = f"{{{_METADATA}{''.join(entries)}}}".encode()
+        return (self.start - 8).to_bytes(8, "little") + text.ljust(self.start - 8)
 
 
 @lru_cache(maxsize=1024)

@@ -92,6 +92,8 @@ class OutputFile:
     size: int
     make_known: Callable[[], Known] = tuple
     make_jobs: Callable[[], Iterable[Job]] = tuple
+    # The same jobs without the offsets of their targets, if those are quicker to make.
+    make_unplaced_jobs: Callable[[], Iterable[Job]] | None = None
     _digest: list[str] = field(default_factory=list, compare=False)
 
     @classmethod
@@ -120,7 +122,7 @@ class OutputFile:
     @cached_property
     def _survey(self) -> _Survey:
         kinds, files, groups_files, size = {}, {}, {}, 0
-        for job in self.make_jobs():
+        for job in (self.make_unplaced_jobs or self.make_jobs)():
             kinds[job.kind] = job
             size += job.size
             for part in job.source.parts:

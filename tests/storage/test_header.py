@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fp8convert import Fp8ConvertError, convert, verify
-from fp8convert.storage.header import lay_out
+from fp8convert.storage.header import Layout
 from fp8convert.storage.tensors import DTYPE_BITS, Tensor
 from tests.checkpoints import assert_refused, decoder, save
 from tests.storage.headers import entry, read, shard
@@ -25,7 +25,8 @@ from tests.storage.headers import entry, read, shard
 )
 def test_the_official_reader_and_ours_find_each_tensor_where_the_layout_put_it(kinds):
     tensors = [Tensor(name, *kind) for name, kind in kinds.items()]
-    head, offsets, _ = lay_out(tensors)
+    layout = Layout(tensors)
+    head, offsets = layout.header(), layout.offsets()
     data = head + bytes(i % 251 for i in range(sum(tensor.size for tensor in tensors)))
     official = dict(safetensors.deserialize(data))
     assert {tensor.name: tensor.offset for tensor in read(data)} == offsets

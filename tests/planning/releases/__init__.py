@@ -9,7 +9,7 @@ import re
 from itertools import product
 from pathlib import Path
 
-from fp8convert.storage.header import lay_out
+from fp8convert.storage.header import Layout
 from fp8convert.storage.tensors import Tensor
 
 RELEASES = {
@@ -52,7 +52,8 @@ def write_deepseek_v3(folder):
         tensors.append(Tensor(name, "F8_E4M3" if quantized else dtype, tuple(shape)))
         if quantized:
             tensors.append(Tensor(f"{name}_scale_inv", "F32", tuple(-(-n // 128) for n in shape)))
-    head, _, size = lay_out(tensors)
+    layout = Layout(tensors)
+    head, size = layout.header(), layout.size
     folder.mkdir()
     with (folder / "model.safetensors").open("wb") as file:
         file.write(head)
