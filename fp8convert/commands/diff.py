@@ -95,7 +95,7 @@ def diff(
     check_writable(reports, (a, b, source, rules, lora, config_from))
 
     files, places = JoinedFiles(), {"a": a, "b": b} | ({"source": source} if source else {})
-    listings, trained = read_sides(places, download, config_from)
+    listings, trained = read_sides(places, download, config_from, own_rules)
     listings[trained] = with_adapter(listings[trained], lora, download, own_rules)
     models = read_checkpoints(list(map(files.add, listings.values())), own_rules)
     inputs = {

@@ -6,13 +6,17 @@ from fp8convert.arguments import PathLike
 from fp8convert.commands.sources import read_source
 from fp8convert.formats import has_codes
 from fp8convert.model.mending import mended
-from fp8convert.storage.listing import Listing, read_listing, recorded_leave_out
+from fp8convert.storage.documents import Document
+from fp8convert.storage.listing import Listing, read_listing, recorded_leave_out, recorded_rules
 from fp8convert.storage.sources import find_files, finished
 from fp8convert.storage.trainers.saves import open_save
 
 
 def read_sides(
-    places: Mapping[str, PathLike], download: bool, config_from: PathLike | None
+    places: Mapping[str, PathLike],
+    download: bool,
+    config_from: PathLike | None,
+    rules: Document | None,
 ) -> tuple[dict[str, Listing], str]:
     """Return the listings, and the key of the one that --lora and --config-from apply to.
 
@@ -20,13 +24,14 @@ def read_sides(
     """
     found = {key: find_files(place, download) for key, place in places.items()}
     globs = {key: recorded_leave_out(files) for key, files in found.items()}
+    rules = rules or recorded_rules(found["a"]) or recorded_rules(found["b"])
 
     def as_stored(key: str) -> Listing:
         return read_listing(finished(open_save(found[key])))
 
     def as_source(key: str, config_from: PathLike | None = None) -> Listing:
         left_out = sorted({*globs["a"], *globs["b"]} - {*globs[key]})
-        return read_source(places[key], download, config_from, left_out)
+        return read_source(places[key], download, config_from, left_out, rules=rules)
 
     if "source" in places:
         sides = {key: as_stored(key) for key in "ab"}
@@ -41,7 +46,7 @@ def read_sides(
     elif made_a == made_b:  # they are peers, so what one lacks is a difference
         listings |= {key: as_stored(key) for key in "ab" if lacks_globs[key]}
     elif not lacks_globs[trained]:
-        listings[trained] = mended(listings[trained])
+        listings[trained] = mended(listings[trained], rules=rules)
     return listings, trained
 
 

@@ -25,7 +25,7 @@ from fp8convert.messages import Progress
 from fp8convert.model.decoder import Decoder
 from fp8convert.storage.account import open_stops
 from fp8convert.storage.documents import Document
-from fp8convert.storage.listing import recorded_leave_out
+from fp8convert.storage.listing import recorded_leave_out, recorded_rules
 from fp8convert.storage.sources import JoinedFiles, finished, locate
 from fp8convert.stream.buffers import parse_limits
 
@@ -83,7 +83,8 @@ def verify(
     checked, files = locate(checkpoint, download), JoinedFiles()
     sources = []
     if source:
-        listing = read_source(source, download, config_from, recorded_leave_out(checked))
+        left_out, source_rules = recorded_leave_out(checked), own_rules or recorded_rules(checked)
+        listing = read_source(source, download, config_from, left_out, rules=source_rules)
         sources.append(files.add(with_adapter(listing, lora, download, own_rules)))
     elif flag := "--lora" if lora is not None else config_from and "--config-from":
         raise Fp8ConvertError(f"{flag} applies to --source. Add that.")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fp8convert.compare.configs import Change, Effect
 from fp8convert.compare.pairs import SOURCE_LABELS, Difference
@@ -15,6 +15,7 @@ from fp8convert.messages import some
 from fp8convert.model.completeness import config_mismatches, missing_parts
 from fp8convert.model.decoder import Certainty, Decoder
 from fp8convert.model.mending import has_mtp, without_mtp
+from fp8convert.model.settings import IF_IT_LOADS
 from fp8convert.quant.schemes import E4M3, TENSOR
 from fp8convert.storage.documents import CARD, INDEX, MANIFEST
 from fp8convert.storage.files import Files
@@ -191,7 +192,10 @@ def check_headers(model: Checkpoint, decoder: Decoder) -> Iterator[Finding]:
     for name, text in missing_parts(model.tensors.values(), model.rules):
         yield finding("incomplete", text, name)
     for kind, name, text, certainty in config_mismatches(decoder):
-        yield finding(kind, text, name, error=certainty is not Certainty.DOUBT)
+        found = finding(kind, text, name, error=certainty is not Certainty.DOUBT)
+        yield (
+            replace(found, fix=f"{found.fix} {IF_IT_LOADS}") if found.severity == "error" else found
+        )
     if (counts := without_mtp(model.config)[1]) and not has_mtp(model.listing):
         for key, count in counts.items():
             text = f"Its config has {key} {count}, but no tensor is of such a layer."

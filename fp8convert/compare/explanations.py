@@ -16,6 +16,8 @@ from fp8convert.formats.config import STATIC
 from fp8convert.messages import Progress, counted, some
 from fp8convert.model.names import experts_module, module_of
 from fp8convert.planning.like import fault_of_reference
+from fp8convert.planning.record import INPUT_SCALES
+from fp8convert.planning.templates import RECIPES_KEY
 from fp8convert.quant.recipes import ALL_RECIPES, Recipe, recipe_named
 from fp8convert.quant.schemes import SCALE_DTYPES
 from fp8convert.storage.sources import JoinedFiles
@@ -102,7 +104,10 @@ def explanation_of(
         text = _why_unexplained(search, fits, source, side, nearest)
         return Explanation(side=side.key, nearest=nearest, text=text, groups=groups)
 
-    names, recorded = _recipe_options(fits), (side.model.listing.recorded or {}).get("recipes", ())
+    names, recorded = (
+        _recipe_options(fits),
+        (side.model.listing.recorded or {}).get(RECIPES_KEY, ()),
+    )
     everything = f"every code and scale of {side.letter}{' that was compared' if partial else ''}"
     words = _command(source, side)
     if names:
@@ -171,9 +176,7 @@ def _command(source: Input, side: Input) -> list[str]:
 def _static_flags(side: Input, source: Checkpoint) -> list[str]:
     """Return the flags for the side's static activations and KV cache."""
     model, recorded, flags = side.model, side.model.listing.recorded or {}, []
-    if recorded.get("activations") == STATIC or (
-        "input_scales" in recorded and "recipes" in recorded
-    ):
+    if INPUT_SCALES in recorded:
         flags += ["--activations", STATIC]
         if "calibration_text" in recorded:
             flags += ["--calibration-text", "FILE"]

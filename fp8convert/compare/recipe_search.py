@@ -14,6 +14,8 @@ from fp8convert.compare.passes import Comparison
 from fp8convert.compare.tallies import Tally
 from fp8convert.formats.checkpoint import sample_scales
 from fp8convert.messages import Progress
+from fp8convert.model.names import precision_group
+from fp8convert.planning.templates import RECIPES_KEY
 from fp8convert.quant.recipes import Recipe
 from fp8convert.quant.schemes import SCALE_DTYPES, Scheme, choose_recipe
 
@@ -36,7 +38,7 @@ class Search:
         self._scales = sample_scales(comparison.files, source) if source.quantized else None
         # Codes that were kept fit nearly every recipe, so then the manifest's are preferred.
         recorded = (converted.listing.recorded or {}) if source.quantized else {}
-        self._recorded = {*str(recorded.get("recipe")).split("+"), *recorded.get("recipes", ())}
+        self._recorded = {*str(recorded.get("recipe")).split("+"), *recorded.get(RECIPES_KEY, ())}
         self.possible: dict[Scheme, Candidates] = {}
         self.nearest: dict[Scheme, Recipe] = {}  # it lacks the schemes that no recipe writes
         self._chosen: dict[Scheme, Candidates] = {}
@@ -45,16 +47,23 @@ class Search:
     def run(self, pairs: Sequence[Pair]) -> tuple[list[Tally], list[Fit]]:
         """Compare B with what recipes make of A. Return the tallies, and which recipes gave what.
 
-        In a mix, the weights that one round's recipes did not give get a round of their own.
+        In a mix, the modules that one round's recipes did not give get a round of their own.
         """
         self.sample(pairs)
         comparison = replace(self._comparison, candidates=self._chosen)
-        tallies, tried = comparison.run(pairs), [at for at, p in enumerate(pairs) if _has_recipe(p)]
-        while 0 < len(left := [at for at in tried if not tallies[at].recipes]) < len(tried):
+        tallies, left = comparison.run(pairs), [at for at, p in enumerate(pairs) if _has_recipe(p)]
+        while 0 < len(failed := [at for at in left if not tallies[at].recipes]) < len(left):
+            left = failed
             promising = {fit.scheme for fit in self.sample(pairs[at] for at in left) if fit.recipes}
-            tried = [at for at in left if pairs[at].b.scheme in promising]
-            for at, tally in zip(tried, comparison.run([pairs[at] for at in tried]), strict=True):
-                if tally.recipes or tally.codes_differing < tallies[at].codes_differing:
+            # Similar recipes agree on some weights, so all of a module are tried again.
+            units = {
+                precision_group(pairs[at].name) for at in left if pairs[at].b.scheme in promising
+            }
+            again = [at for at, pair in enumerate(pairs) if precision_group(pair.name) in units]
+            for at, tally in zip(again, comparison.run([pairs[at] for at in again]), strict=True):
+                if tallies[at].recipes:
+                    tallies[at].recipes |= tally.recipes
+                elif tally.recipes or tally.codes_differing < tallies[at].codes_differing:
                     tallies[at] = tally
         return tallies, self._fits(pairs, tallies)
 
@@ -104,10 +113,15 @@ class Search:
 
     def _fits(self, pairs: Sequence[Pair], tallies: Sequence[Tally]) -> list[Fit]:
         """Join the weights of each scheme into as few groups as can share their recipes."""
-        alike = defaultdict[tuple[Scheme, frozenset[str]], list[str]](list)
+        units = defaultdict[tuple[Scheme, str], list[tuple[str, frozenset[str]]]](list)
         for pair, tally in zip(pairs, tallies, strict=True):
             if pair.b.scheme and _has_recipe(pair):
-                alike[pair.b.scheme, tally.recipes].append(pair.name)
+                units[pair.b.scheme, precision_group(pair.name)].append((pair.name, tally.recipes))
+        alike = defaultdict[tuple[Scheme, frozenset[str]], list[str]](list)
+        for (scheme, _), members in units.items():
+            common = frozenset.intersection(*(names for _, names in members))
+            for name, names in members:
+                alike[scheme, common or names].append(name)
         fits: list[Fit] = []
         for (scheme, names), weights in alike.items():
             for at, fit in enumerate(fits):

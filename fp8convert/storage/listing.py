@@ -217,6 +217,12 @@ def recorded_leave_out(files: Files) -> tuple[str, ...]:
     return tuple(map(str, globs)) if isinstance(globs, list) else ()
 
 
+def recorded_rules(files: Files) -> Document | None:
+    """Return the user's rules that a conversion was made with."""
+    rules = (_recorded_choices(files) or {}).get("rules")
+    return rules if isinstance(rules, dict) else None
+
+
 def _recorded_choices(files: Files) -> Document | None:
     with suppress(BrokenCheckpoint):
         match read_manifest(files):
