@@ -115,11 +115,13 @@ def _section(result: EvalResult, context: Context) -> str:
         rows["Not checked"] = "; ".join(map(code, result.unchecked))
     if result.failures:
         rows["Result"] = "**failed**"
+    rounded = "quantized" if "nvfp4" in (result.activation_scales or "") else "FP8"
+    scope = f" with {rounded} activations" if result.activations else ", weights only"
     lines = [f"| {name} | {text} |" for name, text in rows.items()]
     errors = "" if result.kl_error is None else " ± gives one standard error."
     return "\n".join(
         [
-            f"## Quality{' with FP8 activations' if result.activations else ', weights only'}\n",
+            f"## Quality{scope}\n",
             f"Measured against the source by `fp8convert eval` {fp8convert.__version__}, in "
             f"transformers and not in a serving engine.{errors}\n",
             "| measure | value |\n| --- | --- |",

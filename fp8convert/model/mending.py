@@ -175,13 +175,18 @@ def _decoder(listing: Listing, tensors: Sequence[Tensor]) -> Decoder:
     return Decoder(tensors, listing, Rules(listing.config))
 
 
-def _decoder_key(config: Document) -> str | None:
-    return next((key for key in NESTED if isinstance(config.get(key), dict)), None)
+def _with_key(listing: Listing, key: str, value: object, how: str) -> Listing:
+    """Set a key of the decoder's config, and account for that."""
+    config = listing.config
+    inner = next((name for name in NESTED if isinstance(config.get(name), dict)), None)
+    config = config | ({inner: config[inner] | {key: value}} if inner else {key: value})
+    part = Part(listing.origin.name, "key", key, "mended", f"{key} in the config becomes {how}")
+    return _accounted(replace(listing, config=config), [part])
 
 
 def _with_even_lists(listing: Listing, tensors: Sequence[Tensor]) -> Listing:
     """Fit each list with an item for each layer to the layers, if it is clear which items stay."""
-    decoder, inner = _decoder(listing, tensors), _decoder_key(listing.config)
+    decoder = _decoder(listing, tensors)
     if decoder.own_code or not (facts_of(decoder.kind) and (uneven := uneven_lists(decoder))):
         return listing
     count = decoder.values["num_hidden_layers"]
@@ -192,16 +197,11 @@ def _with_even_lists(listing: Listing, tensors: Sequence[Tensor]) -> Listing:
     has_window = decoder.values.get("sliding_window")
     for key, items in uneven.items():
         is_uniform = all(item == items[0] for item in items)
+        how = f"a list of {count}, from {len(items)}, like the layers"
         if len(items) > count and (is_uniform or left_out >= set(range(count, len(items)))):
-            changed = {key: items[:count]}
+            listing = _with_key(listing, key, items[:count], how)
         elif is_uniform and items[0] == "full_attention" and not has_window:
-            changed = {key: items[:1] * count}
-        else:
-            continue
-        config = listing.config | ({inner: listing.config[inner] | changed} if inner else changed)
-        why = f"{key} in the config becomes a list of {count}, from {len(items)}, like the layers"
-        part = Part(listing.origin.name, "key", key, "mended", why)
-        listing = _accounted(replace(listing, config=config), [part])
+            listing = _with_key(listing, key, items[:1] * count, how)
     return listing
 
 
@@ -210,8 +210,8 @@ def _with_sizes(listing: Listing, tensors: Sequence[Tensor]) -> Listing:
     decoder = _decoder(listing, tensors)
     if not (decoder.layout and decoder.form and decoder.usual_class) or decoder.own_code:
         return listing
-    inner = _decoder_key(listing.config)
-    stated = listing.config[inner] if inner else listing.config
+    configs = (*map(listing.config.get, NESTED), listing.config)
+    stated = next(config for config in configs if isinstance(config, dict))
     defaults = facts_of(decoder.kind).get("defaults", {})
     nulls = [key for key in decoder.layout["keys"] if stated.get(key, 0) is None]
     for key in dict.fromkeys([*_HEAD_SIZES, *nulls]):
@@ -221,14 +221,10 @@ def _with_sizes(listing: Listing, tensors: Sequence[Tensor]) -> Listing:
         is_refused = key in nulls and is_size(defaults.get(key))
         if not (is_refused or decoder.values.get(key) not in (None, size)):
             continue
-        changed = stated | {key: size}
-        config = listing.config | {inner: changed} if inner else changed
-        candidate = replace(listing, config=config)
+        candidate = _with_key(listing, key, size, f"{size}, as the tensors have it")
         checked = _decoder(candidate, tensors)
         if len(list(misshapen(checked))) < len(list(misshapen(decoder))) + is_refused:
-            why = f"{key} in the config becomes {size}, as the tensors have it"
-            listing = _accounted(candidate, [Part(listing.origin.name, "key", key, "mended", why)])
-            decoder, stated = checked, changed
+            listing, decoder = candidate, checked
     return listing
 
 

@@ -6,7 +6,6 @@ both, `files` lists what a conversion may have put in the output folder, and so 
 
 import hashlib
 import os
-import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -25,7 +24,7 @@ from fp8convert.storage.documents import CONFIG, MANIFEST, STAGING, Document, pa
 from fp8convert.storage.files import Files
 from fp8convert.storage.listing import LEAVE_OUT, SHARD
 from fp8convert.storage.side_files import files_listed, is_weights
-from fp8convert.storage.writer import sync_folder
+from fp8convert.storage.writer import replace_file, sync_folder
 
 RECORD = ".record.json"  # in STAGING; hidden, so that it cannot clash with an output file
 EDITED = ".fp8convert-edited"  # hidden, so that no loader, upload or conversion picks it up
@@ -146,20 +145,14 @@ class ExistingOutput:
         folder, copies = self._path, []
         for name in self._edited():
             if (digest := digest_of(folder / name)) != coming.get(name):
-                copy = Path(EDITED, digest[:8], name)
-                (folder / copy).parent.mkdir(parents=True, exist_ok=True)
-                partial = (folder / copy).with_name(f".{copy.name}.part")
-                with (folder / name).open("rb") as edited, partial.open("wb") as file:
-                    shutil.copyfileobj(edited, file)
-                    file.flush()
-                    os.fsync(file.fileno())
+                copy = folder / EDITED / digest[:8] / name
                 # An earlier copy may itself have been edited since.
-                while (folder / copy).exists() and digest_of(folder / copy) != digest:
+                while copy.exists() and digest_of(copy) != digest:
                     copy = copy.with_name(f"{copy.name}~")
-                partial.replace(folder / copy)
-                for parent in copy.parents:
+                replace_file(copy, (folder / name).read_bytes())
+                for parent in copy.relative_to(folder).parents:
                     sync_folder(folder / parent)
-                copies.append(folder / copy)
+                copies.append(copy)
         return copies
 
     def _edited(self) -> list[str]:

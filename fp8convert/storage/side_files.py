@@ -228,11 +228,8 @@ def unreadable(
     files: Files, names: Collection[str], plain_index: bool = False
 ) -> Iterator[BadFile]:
     """Yield the files that loaders cannot parse. They need JSON in UTF-8, without a BOM."""
-    for name in (
-        CONFIG,
-        *[INDEX] * (not plain_index),
-        *(name for name in names if is_needed(name, names)),
-    ):
+    documents = [CONFIG] if plain_index else [CONFIG, INDEX]
+    for name in documents + [name for name in names if is_needed(name, names)]:
         if name.endswith((".json", ".jinja")) and 0 < files.sizes.get(name, 0) < MAX_DOCUMENT_BYTES:
             try:
                 data = files.head(name, files.sizes[name])

@@ -62,6 +62,30 @@ def test_a_module_that_loaders_do_not_find_is_moved_and_fails_if_it_stays(
     assert ("names", "error") in [(one.check, one.severity) for one in stayed.findings]
 
 
+UNCHECKED = {"check_config": False}
+
+
+@pytest.mark.parametrize("edit", [renaming(TOWER), setting(intermediate_size=7)])
+def test_rules_can_overrule_the_facts_and_later_checks_follow(models, tmp_path, dst, edit):
+    source = edited(models / "vl", tmp_path / "newer", edit)
+    result = convert(source, dst, format="fp8", rules=UNCHECKED)
+    assert any("may not fit its config" in text for text in result.warnings)
+    assert load(source).keys() <= load(dst).keys()
+    assert verify(dst, source=source).ok
+    assert diff(source, dst).ok
+    (dst / "fp8convert.json").unlink()
+    error = next(found for found in verify(dst).findings if found.severity == "error")
+    assert '"check_config": false' in error.fix
+    assert verify(dst, rules=UNCHECKED).ok
+
+
+def test_a_refusal_names_the_override_which_lets_no_missing_layer_through(models, tmp_path, dst):
+    source = edited(models / "text", tmp_path / "newer", setting(intermediate_size=7))
+    assert_refused(source, dst, '{"check_config": false}')
+    source = edited(models / "text", tmp_path / "cut", setting(num_hidden_layers=9))
+    assert_refused(source, dst, "is incomplete", rules=UNCHECKED)
+
+
 def test_transformers_does_not_find_the_moved_tower(models, tmp_path):
     source = edited(models / "vl", tmp_path / "moved", renaming(TOWER))
     loader = transformers.AutoModelForImageTextToText
