@@ -124,7 +124,7 @@ def _tensors(conversion: Conversion) -> Iterator[PlannedTensor]:
     for tensor in conversion.dropped:
         why = "a scale of another KV cache" if KV_TENSOR.search(tensor.name) else "a static scale"
         yield PlannedTensor(*tensor[:3], "drop", why, False, tensor.size, 0)
-    for tensor in conversion.restored:
+    for tensor in (parameter.tensor for parameter in conversion.restored):
         why = "copied from the reference"
         yield PlannedTensor(*tensor[:3], "restore", why, False, 0, tensor.size)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from shlex import quote
 
 from fp8convert.compare.carried_files import plain_utf8
@@ -89,7 +90,8 @@ def _planned_model(conversion: Conversion, listing: Listing) -> Checkpoint:
     output = conversion.output
     assert output
     made = (unit.output for units in conversion.made for unit in units)
-    later_experts = (parameter for parameter in made if is_later_expert(parameter.tensor.name))
+    every = chain(made, conversion.restored)
+    later_experts = (parameter for parameter in every if is_later_expert(parameter.tensor.name))
     parameters = [*map(output.parameter, output.tensors.values()), *later_experts]
     model = output.with_parameters(parameters, listing.config)
     return replace(model, listing=listing, renamed={})
@@ -97,7 +99,7 @@ def _planned_model(conversion: Conversion, listing: Listing) -> Checkpoint:
 
 def _copied_scales(model: Checkpoint, conversion: Conversion) -> Iterator[Tensor]:
     """Yield the static scales that come from the source or the reference, as they are stored."""
-    stored = {**conversion.source.tensors, **{t.name: t for t in conversion.restored}}
+    stored = {**conversion.source.tensors, **{p.tensor.name: p.tensor for p in conversion.restored}}
     return (stored[t.name] for t in static_scales(model) if t.file and t.name in stored)
 
 

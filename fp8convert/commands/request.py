@@ -12,7 +12,6 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats import FORMATS, has_static_form
 from fp8convert.formats.config import DYNAMIC, STATIC
 from fp8convert.model.patterns import Patterns
-from fp8convert.planning.groups import General, group_for
 from fp8convert.planning.kv_cache import parse_kv_scales
 from fp8convert.planning.request import (
     BF16,
@@ -24,6 +23,7 @@ from fp8convert.planning.request import (
     TextOrigin,
 )
 from fp8convert.planning.resolve import check_request
+from fp8convert.planning.storing import General, group_for
 from fp8convert.planning.templates import experts_in
 from fp8convert.quant.aliases import ALIASES
 from fp8convert.quant.recipes import DEFAULT_RECIPE, check_recipe_is_used, parse_scale_dtype

@@ -24,9 +24,9 @@ from fp8convert.model.names import (
 from fp8convert.model.patterns import Patterns, check_patterns
 from fp8convert.model.weights import Parameter, as_fused
 from fp8convert.planning.assign import By, Decision, assign
-from fp8convert.planning.groups import recipe_for
 from fp8convert.planning.selection import check_groups
 from fp8convert.planning.settings import Settings, WeightGroup
+from fp8convert.planning.storing import recipe_for
 from fp8convert.planning.templates import recorded_recipes
 from fp8convert.quant.reference import SAFETENSORS_DTYPES
 from fp8convert.quant.schemes import SCALE_DTYPES
@@ -245,6 +245,8 @@ def _of_schemes(
             yield "`scale_dtype` or `recipe`"
     assert model.quant_config
     request = settings.request
+    if request.experts and not model.linear_schemes[1]:
+        yield "`experts`"
     if (request.format or request.in_rules.format) not in (None, model.quant_config.format):
         yield "`format`"
 

@@ -9,7 +9,7 @@ from fp8convert.formats import FORMATS
 from fp8convert.formats.config import ROUTED_EXPERTS, STATIC, Group, QuantConfig
 from fp8convert.formats.fp8 import FP8
 from fp8convert.formats.vendors import GPT_OSS
-from fp8convert.model.names import experts_module, fused_module, module_of
+from fp8convert.model.names import experts_module, fused_module, module_of, usual_name
 from fp8convert.model.patterns import Patterns, Regexes
 from fp8convert.planning.request import BF16, Choice
 from fp8convert.planning.templates import ServedConfig, experts_in
@@ -56,7 +56,7 @@ def _needs_checkpoint(config: QuantConfig, dense: list[Group]) -> bool:
 
 def _choice_for(group: Group, config: QuantConfig) -> Choice:
     def matches(name: str) -> bool:
-        is_stack = experts_module(name) and not name.endswith(".weight")
+        is_stack = not usual_name(name).endswith(".weight")
         module = f"{experts_module(name)}.0.down_proj" if is_stack else module_of(name)
         return config.group_of(module) is group and bool(experts_module(name) or not routed)
 

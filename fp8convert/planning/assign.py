@@ -98,18 +98,26 @@ class Assigner:
         self._were_codes = settings.source.schemes if settings.source else {}
 
     def assign(self, tensors: Sequence[Tensor]) -> list[Decision]:
-        """A layer's experts are decided once, as far as no pattern tells them apart."""
-        by_name = {tensor.name: tensor for tensor in tensors}
+        distinct, numbers = self.distinct(tensors)
+        rests = [decision[1:] for decision in distinct]
+        return [Decision(t, *rests[number]) for t, number in zip(tensors, numbers, strict=True)]
+
+    def distinct(self, tensors: Sequence[Tensor]) -> tuple[list[Decision], list[int]]:
+        """Decide a layer's experts once, as far as no pattern tells them apart.
+
+        Return those decisions, and the place among them of each tensor's.
+        """
+        stacks = {tensor.name: tensor for tensor in tensors if len(tensor.shape) > 2}
         distinct, numbers, known = list[Decision](), list[int](), dict[object, int]()
         for tensor, said in zip(tensors, self._said_of(tensors), strict=True):
-            name, kind = tensor.name, self._rules.classify(tensor)
-            key = as_first_expert(name), tensor.dtype, name in self._were_codes, id(kind), said
+            name = tensor.name
+            by_rules = self._rules.classify(tensor) if self._rules.own else None
+            key = as_first_expert(name), tensor.dtype, name in self._were_codes, id(by_rules), said
             if (number := known.get(key)) is None:
                 number = known[key] = len(distinct)
-                distinct.append(self._decide(tensor, kind, said, by_name))
+                distinct.append(self._decide(tensor, self._rules.classify(tensor), said, stacks))
             numbers.append(number)
-        settled = [self._if_possible(decision)[1:] for decision in self._in_whole_groups(distinct)]
-        return [Decision(t, *settled[number]) for t, number in zip(tensors, numbers, strict=True)]
+        return list(map(self._if_possible, self._in_whole_groups(distinct))), numbers
 
     def _said_of(self, tensors: Sequence[Tensor]) -> list[_Said]:
         if not (self._choices or self._keep.patterns or self._quantize.patterns):
@@ -138,7 +146,7 @@ class Assigner:
         return None
 
     def _decide(
-        self, tensor: Tensor, kind: Classification, said: _Said, by_name: Mapping[str, Tensor]
+        self, tensor: Tensor, kind: Classification, said: _Said, stacks: Mapping[str, Tensor]
     ) -> Decision:
         choice = None if said.place is None else self._choices[said.place]
         kept = Decision(tensor, None, kind.why, kind, By.FIXED, choice=choice)
@@ -151,7 +159,7 @@ class Assigner:
         if not said.quantize and (in_bf16 := self._in_bf16(kept)):
             return in_bf16._replace(follows=said.follows)
         group = self._settings.group_of(tensor.name, choice)
-        usual = self._by_family(kept, group, by_name)
+        usual = self._by_family(kept, group, stacks)
         if usual.by == By.FIXED:
             return usual
         if said.quantize:
@@ -166,20 +174,23 @@ class Assigner:
         if kept.choice:
             why = "bf16 by your rules"
             return kept._replace(why=why, by=By.OWN_KEEP) if kept.choice.scheme == BF16 else None
+        name = kept.tensor.name
+        was_quantized = name in self._were_codes or self._in_reference.get(precision_group(name))
         is_linear = kept.kind.role in (Role.LINEAR, Role.FUSED_EXPERTS)
-        has_scheme = settings.experts and experts_module(kept.tensor.name)
+        is_linear |= bool(is_head(name) and was_quantized)
+        has_scheme = settings.experts and experts_module(name)
         if not (settings.keeps_rest and is_linear) or has_scheme:
             return None
         subject = "the groups of your rules" if self._choices else "the experts"
         return kept._replace(why=f"only {subject} are quantized", by=By.RULE)
 
     def _by_family(
-        self, kept: Decision, group: WeightGroup, by_name: Mapping[str, Tensor]
+        self, kept: Decision, group: WeightGroup, stacks: Mapping[str, Tensor]
     ) -> Decision:
         """Decide by the rules alone. Under `By.FIXED`, nobody can overrule them."""
         tensor, kind = kept.tensor, kept.kind
         if kind.role is Role.FUSED_EXPERTS or len(tensor.shape) != 2:
-            return self._of_fused_experts(kept, group, by_name)
+            return self._of_fused_experts(kept, group, stacks)
         kept = kept._replace(by=By.RULE)
         if kind.role is not Role.LINEAR:
             return kept
@@ -192,14 +203,14 @@ class Assigner:
         return kept._replace(group=group)
 
     def _of_fused_experts(
-        self, kept: Decision, group: WeightGroup, by_name: Mapping[str, Tensor]
+        self, kept: Decision, group: WeightGroup, stacks: Mapping[str, Tensor]
     ) -> Decision:
         experts = self._rules.experts
         if experts and group.layout == "keep":
             return _unsupported(kept, group)
         is_foreign = experts and experts.interleaved and self._settings.format.name != GPT_OSS
         is_known = group.layout != "keep" and not is_foreign
-        if not (is_known and (fused := as_fused(kept.tensor, self._rules, by_name))):
+        if not (is_known and (fused := as_fused(kept.tensor, self._rules, stacks))):
             return kept._replace(why=_NO_LAYOUT)
         if group.layout != "split" and not group.fuses:
             text = "engines load this family's experts fused, and so not in the {} scheme"

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fp8convert.engines.engines import sole_reader
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats import FORMATS, has_static_form
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint, is_of_activations
@@ -64,16 +63,6 @@ def reference_notes(reference: Followed, settings: Settings, asked: str | None) 
     were_nvfp4 = reference.experts and reference.experts.block == NVFP4
     if were_nvfp4 and settings.experts and settings.experts.scheme.has_global_scale:
         yield Note("The experts' input scales are 1, which needs no calibration.")
-
-
-def follows_static_stacks(settings: Settings, format: str) -> bool:
-    """Return whether the reference has fused experts with input scales, as the output can."""
-    like = settings.reference
-    if not (settings.static_inputs and like and like.quant_config):
-        return False
-    same = (like.quant_config.format, like.scheme.plain) == (format, settings.rest.scheme.plain)
-    same &= settings.reader.engine in (None, sole_reader(like))
-    return same and any(name in like.fused for name in like.static_fp8)
 
 
 def precisions_of(reference: Checkpoint) -> dict[str, bool]:

@@ -68,14 +68,15 @@ class Conversion:
     made: Sequence[Sequence[Unit]]  # for each decision
     dropped: Sequence[Tensor]  # static scales of the source
     scales: StaticScales = StaticScales()  # noqa: RUF009, as it is a tuple
-    restored: Sequence[Tensor] = ()  # from the reference
+    restored: Sequence[Parameter] = ()  # from the reference
     output: Checkpoint | None = None  # if it is quantized, with one expert for each layer
     support: EngineSupport | None = None  # of the output, if it is known how engines read it
 
     @property
     def source_files(self) -> Collection[str]:
-        files = {part.file for stored in self.source.parameters.values() for part in stored.parts}
-        return files | {t.file for t in self.restored} | self.source.listing.side_files.keys()
+        read = chain(self.source.parameters.values(), self.restored)
+        files = {part.file for parameter in read for part in parameter.parts}
+        return files | self.source.listing.side_files.keys()
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -136,7 +137,7 @@ def plan_conversion(request: Request, inputs: Inputs) -> Conversion:
         made=made,
         dropped=dropped,
         scales=scales,
-        restored=[parameter.tensor for parameter in restored],
+        restored=restored,
         output=output,
         support=support,
     )

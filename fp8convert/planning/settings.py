@@ -33,6 +33,10 @@ class WeightGroup:
         return str(self.scheme)
 
     @property
+    def has_input_scales(self) -> bool:
+        return self.calibrated or (self.choice.unit_scales and self.scheme.has_global_scale)
+
+    @property
     def activations(self) -> str:
         """Without a static scale, FP8's are quantized as they come, and FP4's stay 16-bit."""
         if self.encoding.input_scale:
@@ -40,7 +44,7 @@ class WeightGroup:
         return UNQUANTIZED if self.scheme.element.packed else DYNAMIC
 
 
-class Reader(NamedTuple):
+class Audience(NamedTuple):
     """Whom the output is for."""
 
     engine: Engine | None  # by name, or as the only one that reads what is followed
@@ -67,7 +71,7 @@ class Settings:
     request: Request
     rules: Rules
     format: Format
-    reader: Reader
+    reader: Audience
     named: tuple[WeightGroup, ...]  # by the user's rules, and then by a checkpoint or a config
     experts: WeightGroup | None
     rest: WeightGroup

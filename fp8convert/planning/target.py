@@ -14,7 +14,7 @@ from fp8convert.formats.fp8 import FP8
 from fp8convert.formats.modelopt import MODELOPT
 from fp8convert.formats.vendors import GPT_OSS
 from fp8convert.messages import Note, listed
-from fp8convert.model.names import is_later_expert, rows_must_be_on_grid
+from fp8convert.model.names import rows_must_be_on_grid
 from fp8convert.model.weights import Parameter
 from fp8convert.planning.assign import Decision
 from fp8convert.planning.settings import Settings, WeightGroup
@@ -48,7 +48,7 @@ def uses_in(settings: Settings, decisions: Sequence[Decision] | None) -> list[Us
     tables = settings.source.own_tables if settings.source else ()
     for decision in decisions or ():
         name = decision.tensor.name
-        if decision.group and not (is_later_expert(name) or name in tables):
+        if decision.group and name not in tables:
             linear = _linear_of(decision)
             weights[decision.group, linear.routed].append(linear)
     if experts:
