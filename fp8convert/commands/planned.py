@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import chain
 from shlex import quote
 
 from fp8convert.compare.carried_files import plain_utf8
 from fp8convert.compare.checks import Finding, check_headers, check_side_files
 from fp8convert.compare.engine_checks import check_engines
 from fp8convert.compare.static_scales import check_scale_values, check_static_scales, static_scales
-from fp8convert.engines.support import EngineSupport
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint
 from fp8convert.formats.modelopt import SECOND_FILE
 from fp8convert.messages import Note, some
 from fp8convert.model.decoder import Decoder
-from fp8convert.model.names import experts_module, fused_module, is_later_expert, module_of
+from fp8convert.model.names import experts_module, fused_module, module_of
 from fp8convert.planning.planner import Conversion
 from fp8convert.storage.documents import CONFIG, MAX_DOCUMENT_BYTES
 from fp8convert.storage.files import Files
@@ -66,13 +64,14 @@ def _with_files(conversion: Conversion, mended: Mapping[str, bytes]) -> Conversi
 def _findings(
     conversion: Conversion, texts: Mapping[str, bytes], files: Files
 ) -> Iterator[Finding]:
-    model = _planned_model(conversion, _planned_listing(conversion, texts))
+    assert conversion.output
+    model = replace(conversion.output, listing=_planned_listing(conversion, texts), renamed={})
     yield from check_side_files(model.listing)
     yield from check_headers(model, Decoder(model.model_tensors(), model.listing, model.rules))
     yield from check_static_scales(model)
     yield from check_scale_values(_copied_scales(model, conversion), files)
-    if support := EngineSupport.of(model):
-        yield from check_engines(support, None, None, model.listing)
+    if conversion.support:
+        yield from check_engines(conversion.support, None, None, model.listing)
 
 
 def _planned_listing(conversion: Conversion, texts: Mapping[str, bytes]) -> Listing:
@@ -83,18 +82,6 @@ def _planned_listing(conversion: Conversion, texts: Mapping[str, bytes]) -> List
     files = WrittenFiles(source.origin, {**texts, **contents, SINGLE_SHARD: b""})
     config, recorded = files.document(CONFIG), plan.manifest["choices"]
     return replace(source, files=files, config=config, recorded=recorded)
-
-
-def _planned_model(conversion: Conversion, listing: Listing) -> Checkpoint:
-    """Return the output as `verify` would read it. The planner's has one expert for each layer."""
-    output = conversion.output
-    assert output
-    made = (unit.output for units in conversion.made for unit in units)
-    every = chain(made, conversion.restored)
-    later_experts = (parameter for parameter in every if is_later_expert(parameter.tensor.name))
-    parameters = [*map(output.parameter, output.tensors.values()), *later_experts]
-    model = output.with_parameters(parameters, listing.config)
-    return replace(model, listing=listing, renamed={})
 
 
 def _copied_scales(model: Checkpoint, conversion: Conversion) -> Iterator[Tensor]:

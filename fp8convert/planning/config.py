@@ -41,13 +41,11 @@ from fp8convert.storage.documents import Document
 def quantized_output(
     source: Checkpoint, units: Sequence[Unit], settings: Settings, notes: list[Note]
 ) -> Checkpoint:
-    """Return the output with its config, and with one expert for each layer."""
-    firsts = [unit for unit in units if not is_later_expert(unit.output.tensor.name)]
-    output = source.with_parameters((unit.output for unit in firsts), source.config)
+    output = source.with_parameters((unit.output for unit in units), source.config)
     quantization = _quantization(units, settings, notes)
     config, reference = without_fp4_experts(source.config), settings.reference
     if reference and _has_config_of(reference, settings):
-        quantization = _like(reference, quantization, firsts, settings)
+        quantization = _like(reference, quantization, units, settings)
     if reference and settings.in_full:
         config = _placed_like(reference.config, config, quantization)
     else:

@@ -69,7 +69,7 @@ class Conversion:
     dropped: Sequence[Tensor]  # static scales of the source
     scales: StaticScales = StaticScales()  # noqa: RUF009, as it is a tuple
     restored: Sequence[Parameter] = ()  # from the reference
-    output: Checkpoint | None = None  # if it is quantized, with one expert for each layer
+    output: Checkpoint | None = None  # if it is quantized
     support: EngineSupport | None = None  # of the output, if it is known how engines read it
 
     @property
