@@ -18,8 +18,13 @@ if TYPE_CHECKING:
     from fp8convert.commands.verify import VerifyResult, verify
     from fp8convert.compare.results import DiffResult
     from fp8convert.live.buckets import in_buckets
-    from fp8convert.quant.tensor_api import dequantize_tensor, per_token_quant, quantize
-    from fp8convert.quant.tensor_api_fp4 import dequantize_fp4, quantize_fp4
+    from fp8convert.quant.tensor_api import (
+        dequantize_fp4,
+        dequantize_tensor,
+        per_token_quant,
+        quantize,
+        quantize_fp4,
+    )
 
 __version__ = "0.2.0"
 __all__ = [
@@ -61,8 +66,8 @@ _ELSEWHERE = {
     "BackendCheck": "commands.doctor",
     "in_buckets": "live.buckets",
     **dict.fromkeys(("dequantize", "DequantizeResult"), "commands.convert"),
-    **dict.fromkeys(("quantize", "dequantize_tensor", "per_token_quant"), "quant.tensor_api"),
-    **dict.fromkeys(("quantize_fp4", "dequantize_fp4"), "quant.tensor_api_fp4"),
+    **dict.fromkeys(("quantize", "quantize_fp4", "per_token_quant"), "quant.tensor_api"),
+    **dict.fromkeys(("dequantize_tensor", "dequantize_fp4"), "quant.tensor_api"),
 }
 _TAKING_PATHS = ("convert", "dequantize", "diff", "eval", "plan", "sensitivity", "upload", "verify")
 

@@ -12,9 +12,8 @@ from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.config import DYNAMIC, STATIC, UNQUANTIZED
 from fp8convert.model.names import input_group, module_of
 from fp8convert.quant.reference import SAFETENSORS_DTYPES
-from fp8convert.quant.schemes import CHANNEL, E2M1, E4M3, NVFP4, WHOLE, Block, Scheme
-from fp8convert.quant.tensor_api import dequantize_tensor, quantize
-from fp8convert.quant.tensor_api_fp4 import dequantize_fp4, quantize_fp4
+from fp8convert.quant.schemes import BLOCK_FP8, E2M1, E4M3, NVFP4, SCHEMES, WHOLE, Block, Scheme
+from fp8convert.quant.tensor_api import rounded
 from fp8convert.storage.files import Files
 from fp8convert.storage.matrix import Matrix, read_matrix
 
@@ -77,13 +76,17 @@ class Activations:
 
     def rounding(self, name: str, scheme: Scheme) -> Rounding | None:
         way = self._way(name, scheme)
-        if way in (STATIC, NVFP4.name):
-            return partial(_static if way == STATIC else _nvfp4, self.static[input_group(name)])
+        if way == STATIC:
+            return partial(_static, self.static[input_group(name)])
+        if way == NVFP4.name:  # only the global scale is static
+            amax = torch.tensor(self.static[input_group(name)] * E4M3.maximum)
+            return partial(_by_token, NVFP4, "modelopt", amax)
         if way in (None, _UNKNOWN):
             return None
         # Each token has a scale for each block of the weight's columns.
-        block = CHANNEL if scheme.block.cols == WHOLE else Block(1, scheme.block.cols)
-        return partial(_dynamic, "ue8m0" if way == _MX else self._dynamic_recipe, block)
+        cols = scheme.block.cols
+        rows = SCHEMES["channel"] if cols == WHOLE else BLOCK_FP8.with_block(Block(1, cols))
+        return partial(_by_token, rows, "ue8m0" if way == _MX else self._dynamic_recipe, None)
 
     def product(self, inputs: torch.Tensor, weight: Deferred) -> torch.Tensor:
         scheme = self.model.schemes.get(name := next(weight.sources()))
@@ -97,21 +100,16 @@ def _declared(model: Checkpoint, name: str) -> str | None:
     return config.group_of(module_of(name)).activations if config else None
 
 
-def _dynamic(recipe: str, block: Block, inputs: torch.Tensor) -> torch.Tensor:
-    codes, scales = quantize(inputs.reshape(-1, inputs.shape[-1]), recipe, block)
-    return dequantize_tensor(codes, scales, block, inputs.dtype).reshape(inputs.shape)
+def _by_token(
+    scheme: Scheme, recipe: str, amax: torch.Tensor | None, inputs: torch.Tensor
+) -> torch.Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    return rounded(scheme, recipe, rows, amax).to(inputs.dtype).reshape(inputs.shape)
 
 
 def _static(scale: float, inputs: torch.Tensor) -> torch.Tensor:
     codes = (inputs / scale).clamp_(-E4M3.maximum, E4M3.maximum).to(torch.float8_e4m3fn)
     return codes.to(inputs.dtype).mul_(scale)
-
-
-def _nvfp4(scale: float, inputs: torch.Tensor) -> torch.Tensor:
-    """Only the global scale is static. Each 16 values get theirs as they come."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    quantized = quantize_fp4(rows, NVFP4.name, "modelopt", amax=scale * E4M3.maximum)
-    return dequantize_fp4(*quantized, inputs.dtype).reshape(inputs.shape)
 
 
 def static_scales(files: Files, model: Checkpoint) -> dict[str, float]:

@@ -25,9 +25,7 @@ from fp8convert.evaluate.windows import batches, padded
 from fp8convert.messages import Progress
 from fp8convert.model.names import precision_group
 from fp8convert.planning.planner import Conversion
-from fp8convert.quant.schemes import SCALE_DTYPES, Scheme
-from fp8convert.quant.tensor_api import dequantize_tensor, quantize
-from fp8convert.quant.tensor_api_fp4 import dequantize_fp4, quantize_fp4
+from fp8convert.quant.tensor_api import rounded
 
 PROBES = 4  # backward passes
 # For the stored name of a weight that is quantized: how it and its inputs are rounded.
@@ -111,23 +109,11 @@ def roundings_of(conversion: Conversion, activations: Activations) -> Roundings:
             return None
         decision, output = outputs[name]
         assert output.scheme and decision.group  # noqa: PT018
-        rounded = decision.tensor.dtype == "BF16" or conversion.settings.request.round_to_bf16
-        recipe = decision.group.recipe.name
+        in_bf16 = decision.tensor.dtype == "BF16" or conversion.settings.request.round_to_bf16
+        through_codes = partial(rounded, output.scheme, decision.group.recipe.name)
         return (
-            partial(
-                _through_codes, output.scheme, recipe, torch.bfloat16 if rounded else torch.float32
-            ),
+            lambda weight: through_codes(weight.bfloat16() if in_bf16 else weight),
             activations.rounding(output.tensor.name, output.scheme) or (lambda inputs: inputs),
         )
 
     return roundings
-
-
-def _through_codes(
-    scheme: Scheme, recipe: str, dtype: torch.dtype, weight: torch.Tensor
-) -> torch.Tensor:
-    if scheme.element.packed:
-        return dequantize_fp4(*quantize_fp4(weight.to(dtype), scheme.name, recipe), torch.float32)
-    stored = str(SCALE_DTYPES[scheme.scale_dtype])
-    codes, scales = quantize(weight.to(dtype), recipe, str(scheme), scale_dtype=stored)
-    return dequantize_tensor(codes, scales, str(scheme), torch.float32)

@@ -14,10 +14,8 @@ from fp8convert.messages import some
 from fp8convert.model.names import is_weight, module_of, scale_groups
 from fp8convert.model.weights import Parameter
 from fp8convert.quant.reference import SAFETENSORS_DTYPES
-from fp8convert.quant.schemes import SCALE_DTYPES
-from fp8convert.quant.tensor_api import quantize
-from fp8convert.quant.tensor_api_fp4 import largest_magnitude, quantize_fp4
-from fp8convert.quant.tensor_api_shards import gathered, is_sharded
+from fp8convert.quant.tensor_api import encode
+from fp8convert.quant.tensor_api_shards import gathered, largest_magnitude
 
 Results = Sequence[torch.Tensor]  # of one output: its codes, its scales and any global scale
 
@@ -125,14 +123,7 @@ class Encoder:
         recipe = self._target.recipe_of(stack.outputs[0])
         if scheme.slabs > 1:
             values = gathered(values).unflatten(0, (scheme.slabs, -1))
-        if scheme.element.packed:
-            return stack.per_output(
-                quantize_fp4(values, scheme.name, recipe, amax=amax, divisor=scheme.divides)
-            )
-        dtype = str(SCALE_DTYPES[scheme.scale_dtype])
-        if stack.split and not is_sharded(values):  # as a list, half of each expert needs no copy
-            return quantize(values.unbind(), recipe, str(scheme), scale_dtype=dtype)
-        return stack.per_output(quantize(values, recipe, str(scheme), scale_dtype=dtype))
+        return stack.per_output(encode(values, scheme, recipe, amax))
 
 
 def _stacks(values: torch.Tensor, outcome: Outputs) -> Iterator[_Stack]:

@@ -12,21 +12,45 @@ from operator import index
 from typing import Any, cast, overload
 
 import torch
+from torch import Tensor
 
 from fp8convert.errors import Fp8ConvertError
+from fp8convert.quant.aliases import ALIASES
+from fp8convert.quant.arithmetic import LEAST_GLOBAL_AMAX, Arithmetic, ScaleRule
 from fp8convert.quant.backend import Kernel
 from fp8convert.quant.dtypes import Dtype, ScaleDtype
 from fp8convert.quant.launch import run
-from fp8convert.quant.recipes import DEFAULT_RECIPE, parse_scale_dtype
+from fp8convert.quant.recipes import DEFAULT_RECIPE, check_recipe_is_used, parse_scale_dtype
 from fp8convert.quant.reference import SAFETENSORS_DTYPES, TORCH_DTYPES, TORCH_SCALE_DTYPES
-from fp8convert.quant.schemes import BlockName, Scheme, choose_recipe, parse_scheme
-from fp8convert.quant.tensor_api_shards import is_sharded, on_block_edges, sharded_like
+from fp8convert.quant.schemes import (
+    MXFP4,
+    NVFP4,
+    SCALE_DTYPES,
+    BlockName,
+    Scheme,
+    choose_recipe,
+    parse_scheme,
+)
+from fp8convert.quant.tensor_api_shards import (
+    gathered,
+    is_sharded,
+    largest_magnitude,
+    local_part,
+    on_block_edges,
+    sharded_like,
+)
 
-Tensor = torch.Tensor
 Launch = Callable[..., None]  # `run`, or nothing where torch.compile asks only for the shapes
+Quantized = tuple[Tensor, Tensor]
+# The recipe, the block or scheme, the scales' dtype, and whether the caller expects packed codes.
+# They reach the ops as text, so that `torch.compile` has nothing of ours to trace.
+Options = tuple[str, str, str, bool]
 _DTYPES = {dtype: kind for kind, dtype in TORCH_DTYPES.items()}
-_SCALE_DTYPES = {dtype: kind for kind, dtype in TORCH_SCALE_DTYPES.items() if kind > 0}
-_SCALE_DTYPES[torch.uint8] = ScaleDtype.E8M0
+_SCALE_DTYPES: dict[object, ScaleDtype] = {
+    **{dtype: kind for kind, dtype in TORCH_SCALE_DTYPES.items()},
+    torch.uint8: ScaleDtype.E8M0,  # as engines hold them
+}
+_SCALE_NAMES = {dtype: str(kind) for dtype, kind in _SCALE_DTYPES.items()}
 _LIBRARY = torch.library.Library("fp8convert", "DEF")
 
 
@@ -37,17 +61,14 @@ def kernel_dtype_of(dtype: torch.dtype) -> Dtype:
 
 
 @cache
-def _quantizer(dtype: torch.dtype, recipe: str, block: str, scale_dtype: str) -> Kernel:
+def _quantizer(dtype: torch.dtype, recipe: str, block: str, stored: str, packed: bool) -> Kernel:
+    if packed:
+        check_recipe_is_used(recipe, [block])
     asked = parse_scheme(block) if block else None
-    stored = parse_scale_dtype(scale_dtype) if scale_dtype else None
-    chosen, scheme = choose_recipe(recipe, asked, stored)
-    _refuse_fp4(scheme, "quantize_fp4")
+    chosen, scheme = choose_recipe(recipe, asked, parse_scale_dtype(stored) if stored else None)
+    if scheme.element.packed and not packed:
+        raise Fp8ConvertError(f"{scheme.name} has packed codes. Call `quantize_fp4`.")
     return Kernel(kernel_dtype_of(dtype), scheme.block, chosen.arithmetic, element=scheme.element)
-
-
-def _refuse_fp4(scheme: Scheme, instead: str) -> None:
-    if scheme.element.packed:
-        raise Fp8ConvertError(f"{scheme.name} has packed codes. Call `{instead}`.")
 
 
 def checked(tensor: Tensor, label: str, may_be_sharded: bool = False) -> Tensor:
@@ -64,7 +85,7 @@ def checked(tensor: Tensor, label: str, may_be_sharded: bool = False) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def check_matrix(tensor: Tensor) -> None:
+def _check_matrix(tensor: Tensor) -> None:
     if tensor.dim() < 2:
         raise Fp8ConvertError(
             f"A tensor of shape {list(tensor.shape)} is no matrix. Give [..., rows, cols]."
@@ -75,57 +96,71 @@ def check_matrix(tensor: Tensor) -> None:
         )
 
 
+def _layouts(kernel: Kernel, shape: Sequence[int]) -> list[tuple[torch.dtype, list[int]]]:
+    """Return the dtype and the shape of the codes of such a weight, and those of its scales."""
+    (*stack, rows, cols), block, element = shape, kernel.block, kernel.element
+    if element.packed and cols % block.cols:
+        raise Fp8ConvertError(
+            f"A row of {cols} weights holds no whole groups of {block.cols} for FP4. Pad it."
+        )
+    return [
+        (SAFETENSORS_DTYPES[element.dtype], [*stack, rows, cols // 2 if element.packed else cols]),
+        (TORCH_SCALE_DTYPES[kernel.arithmetic.scale_dtype], [*stack, *block.grid(rows, cols)]),
+    ]
+
+
+def _global_scales(amax: Tensor, recipe: Arithmetic, divisor: bool) -> tuple[Tensor, Tensor]:
+    """Return them as the kernels take them and as the caller does, without leaving the device."""
+    if is_divisor := recipe.scale_rule is ScaleRule.NV_DIVISOR:
+        scale = (amax.reciprocal().bfloat16().float() * recipe.global_top).bfloat16().float()
+    else:
+        scale = amax / torch.full_like(amax, recipe.global_top)
+    scale = scale.where(~(amax < LEAST_GLOBAL_AMAX), 1).where(amax.isfinite(), torch.nan)
+    return scale.reshape(-1).contiguous(), scale if divisor == is_divisor else scale.reciprocal()
+
+
 def _quantize(
-    launch: Launch, weights: Sequence[Tensor], shape: Sequence[int], options: tuple[str, ...]
-) -> tuple[Tensor, Tensor]:
-    """Allocate the codes, of shape `shape`, and their scales, then launch the kernel."""
-    first = weights[0]
-    check_matrix(first)
-    kernel = _quantizer(first.dtype, *options)
-    codes = first.new_empty(shape, dtype=SAFETENSORS_DTYPES[kernel.element.dtype])
-    stored = TORCH_SCALE_DTYPES[kernel.arithmetic.scale_dtype]
-    scales = first.new_empty((*shape[:-2], *kernel.block.grid(*shape[-2:])), dtype=stored)
-    launch(kernel, weights, codes, scales)
-    return codes, scales
-
-
-def _quantize_one(launch: Launch, weight: Tensor, *options: str) -> tuple[Tensor, Tensor]:
-    return _quantize(launch, [weight], weight.shape, options)
-
-
-def _quantize_alike(
-    launch: Launch, weights: Sequence[Tensor], *options: str
-) -> tuple[Tensor, Tensor]:
-    kinds = [(weight.shape, weight.dtype, weight.device) for weight in weights]
-    if any(kind != kinds[0] for kind in kinds):
+    launch: Launch, weights: Sequence[Tensor], amax: Tensor | None, divisor: bool, *options: Any
+) -> list[Tensor]:
+    """Return the codes, the scales and any global scales. Those of several weights are stacked."""
+    first, *others = weights
+    if any(_kind(other) != _kind(first) for other in others):
         raise Fp8ConvertError(
             "This op takes tensors of one shape, dtype and device. Call `quantize`."
         )
-    return _quantize(launch, weights, (len(weights), *weights[0].shape), options)
+    _check_matrix(first)
+    kernel, given = _quantizer(first.dtype, *options), None
+    shape = (len(weights), *first.shape) if others else first.shape
+    results = [first.new_empty(size, dtype=dtype) for dtype, size in _layouts(kernel, shape)]
+    if kernel.arithmetic.has_global_scale:
+        if amax is None:
+            amax = torch.stack(list(map(largest_magnitude, weights))).view(shape[:-2])
+        amax = amax.to(first.device, torch.float32).expand(shape[:-2])
+        given, global_scales = _global_scales(amax, kernel.arithmetic, divisor)
+        results.append(global_scales)
+    launch(kernel, weights, *results[:2], given)
+    return results
+
+
+def _kind(weight: Tensor) -> tuple[object, ...]:
+    return *[index(n) for n in weight.shape], weight.dtype, weight.device
 
 
 def _quantize_into(
-    launch: Launch, weight: Tensor, codes: Tensor, scales: Tensor, *options: str
+    launch: Launch, weight: Tensor, codes: Tensor, scales: Tensor, *options: Any
 ) -> None:
-    check_matrix(weight)
-    kernel = _quantizer(weight.dtype, *options)
-    stored = TORCH_SCALE_DTYPES[kernel.arithmetic.scale_dtype]
-    if (scales.dtype, stored) == (torch.uint8, torch.float8_e8m0fnu):  # as engines hold them
-        scales = scales.view(stored)
-    grid = *weight.shape[:-2], *kernel.block.grid(*weight.shape[-2:])
-    for label, given, wanted in (
-        ("codes", codes, (SAFETENSORS_DTYPES[kernel.element.dtype], list(weight.shape))),
-        ("scales", scales, (stored, list(grid))),
-    ):
-        if (given.dtype, list(given.shape), given.device) != (*wanted, weight.device):
+    _check_matrix(weight)
+    kernel = _quantizer(weight.dtype, *options, False)
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    for given, (dtype, shape) in zip((codes, scales), _layouts(kernel, weight.shape), strict=True):
+        if (given.dtype, list(given.shape), given.device) != (dtype, shape, weight.device):
             raise Fp8ConvertError(
-                f"The {label} in `out` are {given.dtype} {list(given.shape)} on {given.device}. "
-                f"Give {wanted[0]} {wanted[1]} on {weight.device}."
+                f"`out`, the codes and then the scales, has {given.dtype} {list(given.shape)} on "
+                f"{given.device}. Give {dtype} {shape} on {weight.device}."
             )
-        if not given.is_contiguous():
-            raise Fp8ConvertError(
-                f"The {label} in `out` are not contiguous. Drop `out`, and copy the result."
-            )
+    if not (codes.is_contiguous() and scales.is_contiguous()):
+        raise Fp8ConvertError("`out` is not contiguous. Drop it, and copy the result.")
     if launch is run and any(starmap(_overlap, combinations((weight, codes, scales), 2))):
         raise Fp8ConvertError(
             "The weight and the tensors in `out` share memory. Give each its own."
@@ -140,31 +175,53 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def _dequantize(
-    launch: Launch, codes: Tensor, scales: Tensor, block: str, dtype: torch.dtype
+    launch: Launch,
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    divisor: bool,
+    block: str,
+    packed: bool,
+    dtype: torch.dtype,
 ) -> Tensor:
-    check_matrix(codes)
-    size = (scheme := parse_scheme(block)).block
-    _refuse_fp4(scheme, "dequantize_fp4")
-    has_codes = codes.dtype == SAFETENSORS_DTYPES[scheme.element.dtype]
-    if not has_codes or scales.dtype not in _SCALE_DTYPES or scales.device != codes.device:
+    _check_matrix(codes)
+    scheme, stored = parse_scheme(block), _SCALE_DTYPES.get(scales.dtype)
+    if scheme.element.packed and not packed:
+        raise Fp8ConvertError(f"{scheme.name} has packed codes. Call `dequantize_fp4`.")
+    element = scheme.element
+    if element.packed:
+        fits = codes.itemsize == 1 and stored is SCALE_DTYPES[scheme.scale_dtype]
+        wanted = "packed bytes with e8m0 scales, or with e4m3 scales and a global scale"
+    else:
+        fits = codes.dtype == SAFETENSORS_DTYPES[element.dtype] and stored is not ScaleDtype.E4M3
+        wanted = f"{element.torch_dtype} with float32, bfloat16 or e8m0 scales"
+    if not (stored and fits and scales.device == codes.device):
         raise Fp8ConvertError(
             f"The codes are {codes.dtype} on {codes.device}, and the scales {scales.dtype} on "
-            f"{scales.device}. Give {scheme.element.torch_dtype} with float32, bfloat16 or e8m0 "
-            "scales, on one device."
+            f"{scales.device}. Give {wanted}, on one device."
         )
-    wanted = (*codes.shape[:-2], *size.grid(*codes.shape[-2:]))
-    if tuple(scales.shape) != wanted and not (scales.numel() == 1 and all(n == 1 for n in wanted)):
+    if element.packed:  # the kernel takes no global scale
+        scales, stored = scales.view(TORCH_SCALE_DTYPES[stored]).float(), ScaleDtype.FP32
+    kernel = Kernel.to_dequantize(kernel_dtype_of(dtype), scheme.block, stored, element)
+    shape = *codes.shape[:-1], codes.shape[-1] * 8 // element.bits
+    _, (_, grid) = _layouts(kernel, shape)
+    if list(scales.shape) != grid and not (scales.numel() == 1 and all(n == 1 for n in grid)):
         raise Fp8ConvertError(
-            f"Codes {list(codes.shape)} in {scheme} blocks have scales {list(wanted)}, not "
+            f"Codes {list(codes.shape)} in {scheme} blocks have scales {grid}, not "
             f"{list(scales.shape)}. Give the block that they were made with."
         )
-    weights, stored = codes.new_empty(codes.shape, dtype=dtype), _SCALE_DTYPES[scales.dtype]
-    kernel = Kernel.to_dequantize(kernel_dtype_of(dtype), size, stored, scheme.element)
+    if global_scale is not None:
+        if global_scale.numel() != 1 and global_scale.shape != codes.shape[:-2]:
+            raise Fp8ConvertError("Give one global scale, or one for each matrix.")
+        each = () if global_scale.numel() == 1 else codes.shape[:-2]
+        number = global_scale.to(scales).reshape(*each, 1, 1)
+        scales = scales / number if divisor else scales * number
+    weights = codes.new_empty(shape, dtype=dtype)
     launch(kernel, [codes], weights, scales.contiguous())
     return weights
 
 
-def register_op(schema: str, function: Callable[..., Any]) -> Any:
+def _register(schema: str, function: Callable[..., Any]) -> Any:
     """Register an op directly: `torch.library.custom_op` would double a one-token call's time."""
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, partial(function, run), "CompositeExplicitAutograd")
@@ -174,24 +231,56 @@ def register_op(schema: str, function: Callable[..., Any]) -> Any:
     return getattr(torch.ops.fp8convert, name).default
 
 
-# Recipes and blocks reach these ops as text, so that `torch.compile` has nothing of ours to trace.
-_OPTIONS, _PAIR = "str recipe, str block, str scale_dtype", "(Tensor, Tensor)"
-_quantize_op = register_op(f"quantize(Tensor weight, {_OPTIONS}) -> {_PAIR}", _quantize_one)
-_quantize_alike_op = register_op(
-    f"quantize_alike(Tensor[] weights, {_OPTIONS}) -> {_PAIR}", _quantize_alike
+_OPTIONS = "str recipe, str block, str scale_dtype"
+_quantize_op = _register(
+    f"quantize(Tensor[] weights, Tensor? amax, bool divisor, {_OPTIONS}, bool packed) -> Tensor[]",
+    _quantize,
 )
-_quantize_into_op = register_op(
+_quantize_into_op = _register(
     f"quantize_into(Tensor weight, Tensor(a!) codes, Tensor(b!) scales, {_OPTIONS}) -> ()",
     _quantize_into,
 )
-_dequantize_op = register_op(
-    "dequantize(Tensor codes, Tensor scales, str block, ScalarType dtype) -> Tensor", _dequantize
+_dequantize_op = _register(
+    "dequantize(Tensor codes, Tensor scales, Tensor? global_scale, bool divisor, str block,"
+    " bool packed, ScalarType dtype) -> Tensor",
+    _dequantize,
 )
 
 
-Quantized = tuple[Tensor, Tensor]
-_SCALE_NAMES: dict[object, str] = {dtype: str(kind) for kind, dtype in TORCH_SCALE_DTYPES.items()}
-_OUT_SCALE_NAMES = _SCALE_NAMES | {torch.uint8: "e8m0"}
+def encode(weight: Tensor, scheme: Scheme, recipe: str, amax: Tensor | None = None) -> list[Tensor]:
+    """Return the codes, the scales and any global scales, in any scheme."""
+    options = recipe, str(scheme), str(SCALE_DTYPES[scheme.scale_dtype]), scheme.element.packed
+    if weight.dim() == 3 and len(weight) > 1 and not (weight.is_contiguous() or is_sharded(weight)):
+        # As a list, half of each expert needs no copy.
+        return cast(list[Tensor], _quantize_op(weight.unbind(), amax, scheme.divides, *options))
+    return _encode(weight, options, amax, scheme.divides)
+
+
+def rounded(scheme: Scheme, recipe: str, values: Tensor, amax: Tensor | None = None) -> Tensor:
+    """Return what the codes of these values stand for, in fp32."""
+    codes, scales, *rest = encode(values, scheme, recipe, amax)
+    global_scale = rest[0] if rest else None
+    given = codes, scales, global_scale, scheme.divides, str(scheme), scheme.element.packed
+    return cast(Tensor, _dequantize_op(*given, torch.float32))
+
+
+def _encode(
+    weight: Any, options: Options, amax: Tensor | None = None, divisor: bool = False
+) -> list[Tensor]:
+    """Of a DTensor, the codes and the scales are DTensors, and every rank has all global scales."""
+    if not is_sharded(weight):
+        return cast(list[Tensor], _quantize_op([weight], amax, divisor, *options))
+    _check_matrix(weight)
+    kernel = _quantizer(weight.dtype, *options)
+    (_, shape), (_, grid) = _layouts(kernel, weight.shape)  # before any rank waits for another
+    weight, global_scales = on_block_edges(weight, kernel.block), []
+    if kernel.arithmetic.has_global_scale:
+        amax = largest_magnitude(weight) if amax is None else amax
+        amax = amax.to(weight.device, torch.float32).expand(shape[:-2])
+        global_scales.append(_global_scales(amax, kernel.arithmetic, divisor)[1])
+        amax = local_part(weight, amax, range(amax.dim()))
+    codes, scales, *_ = _quantize_op([weight.to_local()], amax, divisor, *options)
+    return [sharded_like(weight, codes, shape), sharded_like(weight, scales, grid), *global_scales]
 
 
 @overload
@@ -233,7 +322,8 @@ def quantize(
         out: Contiguous codes and scales to fill and return; for a list, a pair for each weight.
             The scales' dtype is then the default.
     """
-    options = _text(recipe), _text(block), _SCALE_NAMES.get(scale_dtype) or _text(scale_dtype)
+    stored = _SCALE_NAMES.get(scale_dtype) or _text(scale_dtype)
+    options = _text(recipe), _text(block), stored, False
     if isinstance(weight, Tensor) or hasattr(weight, "shape") or not isinstance(weight, Iterable):
         return _quantize_tensor(cast(Tensor, weight), options, out)
     weights = [checked(tensor, "A weight", may_be_sharded=True) for tensor in weight]
@@ -245,39 +335,63 @@ def quantize(
     return [_quantize_tensor(tensor, options, pairs[at]) for at, tensor in enumerate(weights)]
 
 
-def _quantize_by_shape(weights: list[Tensor], options: tuple[str, str, str]) -> list[Quantized]:
+def _quantize_by_shape(weights: list[Tensor], options: Options) -> list[Quantized]:
     alike: dict[object, list[int]] = {}
     for place, tensor in enumerate(weights):
-        kind = *[index(n) for n in tensor.shape], tensor.dtype, tensor.device
-        alike.setdefault(kind, []).append(place)
+        alike.setdefault(_kind(tensor), []).append(place)
     results: dict[int, Quantized] = {}
     for places in alike.values():
-        stacks = _quantize_alike_op([weights[place] for place in places], *options)
-        for place, codes, scales in zip(places, *[stack.unbind() for stack in stacks], strict=True):
-            results[place] = codes, scales
+        codes, scales = _quantize_op([weights[place] for place in places], None, False, *options)
+        if len(places) == 1:
+            codes, scales = codes[None], scales[None]
+        results.update(zip(places, zip(codes.unbind(), scales.unbind(), strict=True), strict=True))
     return [results[place] for place in range(len(weights))]
 
 
-def _quantize_tensor(weight: Tensor, options: tuple[str, str, str], out: Any) -> Quantized:
+def _quantize_tensor(weight: Tensor, options: Options, out: Any) -> Quantized:
     weight = checked(weight, "The weight", may_be_sharded=out is None)
-    if out is not None:
-        if not isinstance(out, (list, tuple)) or len(out) != 2:
-            raise Fp8ConvertError("`out` is not a pair. Give (codes, scales).")
+    if out is None:
+        out = _encode(weight, options)
+    elif isinstance(out, (list, tuple)) and len(out) == 2:
         codes, scales = (checked(tensor, "A tensor in `out`") for tensor in out)
         if codes.itemsize != 1:
             raise Fp8ConvertError(f"`out` begins with {codes.dtype}. Give (codes, scales).")
-        dtype = options[2] or _OUT_SCALE_NAMES.get(scales.dtype, "")
-        _quantize_into_op(weight, codes, scales, *options[:2], dtype)
-        return out[0], out[1]
-    if not is_sharded(weight):
-        pair: Quantized = _quantize_op(weight, *options)
-        return pair
-    check_matrix(weight)
-    block = _quantizer(weight.dtype, *options).block
-    aligned, shape = on_block_edges(weight, block), weight.shape
-    codes, scales = _quantize_op(aligned.to_local(), *options)
-    grid = *shape[:-2], *block.grid(*shape[-2:])
-    return sharded_like(aligned, codes, shape), sharded_like(aligned, scales, grid)
+        stored = options[2] or _SCALE_NAMES.get(scales.dtype, "")
+        _quantize_into_op(weight, codes, scales, *options[:2], stored)
+    else:
+        raise Fp8ConvertError("`out` is not a pair. Give (codes, scales).")
+    return out[0], out[1]
+
+
+def quantize_fp4(
+    weight: Tensor,
+    scheme: str = "nvfp4",
+    recipe: str | None = None,
+    *,
+    amax: Tensor | float | None = None,
+    divisor: bool = False,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return a weight's packed codes, its scales and, for NVFP4, each matrix's global scale.
+
+    Args:
+        weight: `[..., rows, cols]` in bf16, fp16 or fp32, with whole groups in each row. A
+            DTensor gives its codes and scales as DTensors.
+        scheme: `nvfp4` or `mxfp4`.
+        recipe: A name from `recipes()`, or a tool's. By default the one that `convert` uses.
+        amax: The largest magnitude of all weights that an engine fuses with this one, itself
+            included. They must share their global scale.
+        divisor: Return that scale as compressed-tensors stores it, and not as a multiplier.
+    """
+    weight = checked(weight, "The weight", may_be_sharded=True)
+    if isinstance(amax, (int, float)):  # filled in on the device, with no copy from the host
+        amax = torch.full((), amax, dtype=torch.float32, device=weight.device)
+    elif amax is not None:
+        amax = checked(torch.as_tensor(gathered(amax)), "`amax`")
+    scheme = ALIASES[scheme].scheme if scheme in ALIASES else scheme
+    if scheme not in (MXFP4.name, NVFP4.name):
+        raise Fp8ConvertError(f"There is no FP4 scheme '{scheme}'. Choose mxfp4 or nvfp4.")
+    results = _encode(weight, (recipe or DEFAULT_RECIPE, scheme, "", True), amax, divisor)
+    return results[0], results[1], results[2] if scheme == NVFP4.name else None
 
 
 def per_token_quant(
@@ -288,8 +402,9 @@ def per_token_quant(
     if input.dim() == 1:
         codes, scales = per_token_quant(input[None], block_size, recipe=recipe)
         return codes[0], scales[0]
-    pair: Quantized = _quantize_op(input, _text(recipe), _text((1, block_size)), "fp32")
-    return pair
+    options = _text(recipe), _text((1, block_size)), "fp32", False
+    codes, scales = _quantize_op([input], None, False, *options)
+    return codes, scales
 
 
 def dequantize_tensor(
@@ -307,8 +422,23 @@ def dequantize_tensor(
         return dequantize_tensor(codes[None], scales[None], block, dtype)[0]
     if not isinstance(dtype, torch.dtype):
         raise Fp8ConvertError(f"{dtype!r} is no torch dtype. Give one, such as torch.bfloat16.")
-    weights: Tensor = _dequantize_op(codes, scales, _text(block) or "128", dtype)
-    return weights
+    size = _text(block) or "128"
+    return cast(Tensor, _dequantize_op(codes, scales, None, False, size, False, dtype))
+
+
+def dequantize_fp4(
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    divisor: bool = False,
+) -> Tensor:
+    """Return code * (scale * global scale), computed in fp32 and rounded to `dtype`."""
+    number = None if global_scale is None else checked(global_scale, "`global_scale`")
+    codes, scales = checked(codes, "`codes`"), checked(scales, "`scales`")
+    scheme = MXFP4 if number is None else NVFP4
+    return cast(Tensor, _dequantize_op(codes, scales, number, divisor, scheme.name, True, dtype))
 
 
 def _text(value: object) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8convert.quant.schemes import WHOLE, Block
+from fp8convert.quant.schemes import ONE_WEIGHT, WHOLE, Block
 
 
 def is_sharded(tensor: object) -> bool:
@@ -66,3 +66,19 @@ def gathered(tensor: Any) -> Tensor:
     else:
         whole = tensor.full_tensor()
     return whole
+
+
+def largest_magnitude(weight: Any) -> Tensor:
+    """Return that of each matrix. For a DTensor, every rank gets all of them."""
+    if not is_sharded(weight):
+        if not weight.numel():
+            return torch.zeros(weight.shape[:-2], dtype=torch.float32, device=weight.device)
+        largest: Tensor = torch.linalg.vector_norm(weight, torch.inf, dim=(-2, -1))
+        return largest.float()
+    # With one number for each shard of a matrix, the numbers are sharded as the weight is.
+    weight, shape = on_block_edges(weight, ONE_WEIGHT), [*weight.shape[:-2], 1, 1]
+    for cut, ranks in zip(weight.placements, weight.device_mesh.shape, strict=True):
+        if cut.is_shard() and cut.dim >= weight.dim() - 2:
+            shape[cut.dim] = ranks
+    local = largest_magnitude(weight.to_local())[..., None, None]
+    return gathered(sharded_like(weight, local, shape)).amax((-2, -1))

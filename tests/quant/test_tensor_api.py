@@ -313,15 +313,14 @@ def test_the_ops_keep_torchs_contract(device):
         gaussian(130, 256).to(device),
         ("test_faketensor", "test_autograd_registration"),
     )
-    torch.library.opcheck(
-        torch.ops.fp8convert.quantize, (weight.T, "qwen", "64", ""), test_utils=checks
-    )
-    torch.library.opcheck(
-        torch.ops.fp8convert.quantize_alike, ([weight] * 2, "ue8m0", "mx", ""), test_utils=checks
-    )
-    torch.library.opcheck(
-        torch.ops.fp8convert.dequantize, (*quantize(weight), "128", torch.half), test_utils=checks
-    )
+    ops = torch.ops.fp8convert
+    for op, arguments in [
+        (ops.quantize, ([weight.T], None, False, "qwen", "64", "", False)),
+        (ops.quantize, ([weight] * 2, None, False, "ue8m0", "mx", "", False)),
+        (ops.quantize, ([weight] * 2, None, True, "modelopt", "nvfp4", "", True)),
+        (ops.dequantize, (*quantize(weight), None, False, "128", False, torch.half)),
+    ]:
+        torch.library.opcheck(op, arguments, test_utils=checks)
 
 
 @pytest.mark.gpu
