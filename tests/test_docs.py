@@ -52,6 +52,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     model.save_pretrained("tuned")
     add_tokenizer("tuned")
     tiny_model("qwen3_moe").save_pretrained("moe")
+    Path("mix.json").write_text(blocks("fp4.md", "json")[0])
     Path("calibration.txt").write_text("Some text.")
     with serving() as hub:
         hub.add("org/model", Path("model"))

@@ -15,6 +15,7 @@ from fp8convert.model.patterns import Patterns
 from fp8convert.planning.kv_cache import parse_kv_scales
 from fp8convert.planning.request import (
     BF16,
+    UNIT,
     Choice,
     KvScales,
     PlainOptions,
@@ -141,7 +142,9 @@ def _in_rules(rules: Document, has_reference: bool) -> Template:
 def _group_of(group: Document) -> Choice:
     if "scheme" not in group:
         raise Fp8ConvertError('It has no "scheme". Add one, such as block, nvfp4 or bf16.')
-    choice = _choice_of(without_aliases(group, True))
+    is_unit = group.get("activations") == UNIT
+    said = without_aliases(group | {"activations": DYNAMIC} if is_unit else group, True)
+    choice = replace(_choice_of(said), unit_scales=is_unit)
     Patterns(choice.patterns)
     if choice.scheme == BF16:
         if others := sorted(group.keys() - {"match", "scheme"}):
@@ -150,6 +153,9 @@ def _group_of(group: Document) -> Choice:
     scheme = choice.exact_scheme or BLOCK_FP8
     check_recipe_is_used(choice.recipe or DEFAULT_RECIPE, [scheme.name])
     group_for(choice, scheme, None, General(DEFAULT_RECIPE, None, False))  # raises if they clash
+    if is_unit and not (scheme.has_global_scale and choice.patterns):
+        text = f'"{UNIT}" activations are for a group that matches routed experts, in nvfp4.'
+        raise Fp8ConvertError(f"{text} Choose dynamic or static.")
     if choice.activations == STATIC and not has_static_form(scheme):
         raise Fp8ConvertError(
             f"The {scheme.name} scheme has no static activations. Choose tensor, channel or nvfp4."

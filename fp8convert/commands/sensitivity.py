@@ -15,6 +15,7 @@ from fp8convert.evaluate.results import SensitivityResult
 from fp8convert.evaluate.texts import FOR_CALIBRATION, built_in, read_text
 from fp8convert.formats.config import UNQUANTIZED
 from fp8convert.messages import Progress, percent, some
+from fp8convert.planning.record import as_rules
 from fp8convert.quant.devices import parse_device
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ def sensitivity(
     Args:
         text: A text file, or JSON Lines of chats. By default a built-in text that is not `eval`'s.
         budget: The share of the quantizable weights to keep, such as 0.1 or "10%".
-        write_rules: Write the choice to this file, for `convert --rules`. It includes `rules`.
+        write_rules: Write the choice to this file, for `convert --rules`. It includes `rules`, and
+            the options of the scheme and the format.
         html: Write one page with a heat map.
 
     `max_tokens`, `activation_scales` and `device` are those of `eval`, and the rest `convert`'s.
@@ -101,8 +103,10 @@ def sensitivity(
     if share and not kept:
         report.warn(f"No group fits in {percent(share)} of the weights. Raise --budget.")
     keep = tuple(pattern for key in kept for pattern in groups[key].patterns)
-    rules = rules_keeping(keep, settings.recorded_rules)
-    after = prepare(src, options | {"rules": rules}, download=download)[0]
+    rules = rules_keeping(keep, as_rules(settings))
+    after = prepare(
+        src, options | {"rules": rules_keeping(keep, settings.recorded_rules)}, download=download
+    )[0]
     before = set(conversion.plan.notes)
     report.add(note for note in after.plan.notes if note.warning and note not in before)
     report.add(outputs.notes_on(rules))

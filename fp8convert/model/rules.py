@@ -287,7 +287,7 @@ _GROUP: _Forms = {
     "block": (lambda v: _text(v) or type(v) is int, 'a size such as "128x128"'),
     "recipe": (_text, "the name of a recipe"),
     "scale_dtype": (_text, "fp32, bf16 or e8m0"),
-    "activations": (lambda v: v in ("dynamic", "static"), "dynamic or static"),
+    "activations": (lambda v: v in ("dynamic", "static", "unit"), "dynamic, static or unit"),
 }
 _EXPERTS: _Forms = {
     "stored": (lambda v: v in ("out_in", "in_out", "either"), "out_in, in_out or either"),

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, fields
 
+from fp8convert.formats.config import STATIC
 from fp8convert.model.names import in_order, is_later_expert, precision_group
 from fp8convert.planning.assign import Decision
-from fp8convert.planning.request import PlainOptions
-from fp8convert.planning.settings import Settings, StaticScales
+from fp8convert.planning.request import BF16, UNIT, Choice, PlainOptions, Request
+from fp8convert.planning.settings import Settings, StaticScales, WeightGroup
 from fp8convert.planning.templates import RECIPES_KEY
 from fp8convert.quant.schemes import Block
 from fp8convert.storage.documents import Document
@@ -111,3 +112,38 @@ def _flags(choices: Document) -> Iterator[str]:
         else:
             for item in value if isinstance(value, list) else [value]:
                 yield from (flag, str(item))
+
+
+def as_rules(settings: Settings) -> Document:
+    """Return the user's rules with what the flags say of the weights, so that they need no flag."""
+    request, rules = settings.request, dict(settings.recorded_rules or {})
+    if request.engine:
+        rules["engine"] = request.engine.name
+    if request.format or request.for_peer or request.named_block:
+        rules["format"] = settings.format.name
+    follows = settings.reference or settings.source
+    has_rest = request.rest.names_scheme or request.in_rules.rest.scheme or not follows
+    if request.rest == Choice() and not request.experts:
+        return rules
+    named, groups = {id(group.choice): group for group in settings.named}, []
+    for choice in request.in_rules.groups:
+        groups.append({"match": list(choice.patterns)} | _as_rule(named.get(id(choice)), request))
+    if request.experts:
+        groups.append({"match": ["experts"]} | _as_rule(settings.experts, request))
+    if has_rest:
+        groups.append(_as_rule(None if settings.keeps_rest else settings.rest, request))
+    return rules | {"groups": groups} if groups else rules
+
+
+def _as_rule(group: WeightGroup | None, request: Request) -> Document:
+    if not group:
+        return {"scheme": BF16}
+    has_dtype = request.rest.scale_dtype or group.choice.scale_dtype
+    rule = {
+        "scheme": group.scheme.name,
+        "block": group.scheme.is_block and group.why and group.label,
+        "recipe": group.recipe.name,
+        "scale_dtype": has_dtype and str(group.recipe.arithmetic.scale_dtype),
+        "activations": group.has_input_scales and (STATIC if group.calibrated else UNIT),
+    }
+    return _without_unset(rule)

@@ -17,6 +17,7 @@ from fp8convert.quant.schemes import SCHEMES, Scheme, scheme_in_name
 from fp8convert.storage.documents import Document
 
 BF16 = "bf16"  # as a scheme: not quantized
+UNIT = "unit"  # as the activations of NVFP4 experts in a rules file: FP4, at a scale of 1
 # By layer, then `k` or `v`: the largest magnitude over 448, for the layer or for each KV head.
 KvScales = Mapping[int, Mapping[str, tuple[float, ...]]]
 

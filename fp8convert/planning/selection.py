@@ -15,7 +15,7 @@ from fp8convert.model.names import experts_module, fused_module, in_order, modul
 from fp8convert.model.patterns import check_patterns
 from fp8convert.model.rules import Role
 from fp8convert.planning.assign import CONV1D, UNREACHED, By, Decision
-from fp8convert.planning.request import BF16, Choice
+from fp8convert.planning.request import BF16, UNIT, Choice
 from fp8convert.planning.settings import Settings
 from fp8convert.quant.arithmetic import Rounding
 from fp8convert.quant.recipes import DEFAULT_RECIPE
@@ -36,6 +36,7 @@ def check_selection(decisions: Sequence[Decision], settings: Settings, label: st
         patterns = list(chain(*said.values())) if isinstance(said, dict) else said
         check_patterns(f"The rules' {key}", patterns, names, "tensor")
     check_groups(decisions, settings)
+    _refuse_dense_unit_scales(decisions)
     if any(decision.quantize for decision in decisions):
         return
     if unreached := unreached_modules(decisions):
@@ -102,6 +103,17 @@ def check_groups(decisions: Sequence[Decision], settings: Settings) -> None:
         check_patterns(f"{subject}: {verb}", choice.patterns, names, "weight")
         if cause := _why_idle(choice, members[id(choice)]):
             raise Fp8ConvertError(f"{subject} would change nothing, since {cause}.")
+
+
+def _refuse_dense_unit_scales(decisions: Iterable[Decision]) -> None:
+    for decision in decisions:
+        name = decision.tensor.name
+        is_unit = decision.group and decision.choice and decision.choice.unit_scales
+        if is_unit and not experts_module(name):
+            raise Fp8ConvertError(
+                f'"{UNIT}" activations are for routed experts, and could clip the inputs of '
+                f"{name}. Choose static, which calibrates them."
+            )
 
 
 def _why_idle(choice: Choice, members: Sequence[Decision]) -> str | None:

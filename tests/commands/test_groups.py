@@ -177,6 +177,23 @@ def test_flags_fill_in_what_a_group_leaves_open(sources):
     assert not any(tensor.scheme for tensor in plan.tensors if "layers.0" in tensor.name)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"scheme": "nvfp4", "recipe": "modelopt", "format": "modelopt"},
+        {"experts": "nvfp4", "recipe": "float", "engine": "vllm"},
+        {"scheme": "bf16", "experts": "block", "block": "64", "scale_dtype": "bf16"},
+        {"recipe": "float", "rules": rules_of([{"match": "o_proj", "scheme": "channel"}])},
+    ],
+)
+def test_the_rules_that_sensitivity_writes_need_no_flag(sources, tmp_path, flags):
+    source, path = sources["qwen3_moe"], tmp_path / "rules.json"
+    fp8convert.sensitivity(source, max_tokens=16, budget=0, write_rules=path, **flags)
+    fp8convert.convert(source, tmp_path / "by-file", rules=path)
+    fp8convert.convert(source, tmp_path / "by-flags", **flags)
+    assert model_files(tmp_path / "by-file") == model_files(tmp_path / "by-flags")
+
+
 def test_a_wildcard_takes_no_head_router_or_embedding(sources):
     plan = fp8convert.plan(
         sources["qwen3_moe"], rules=rules_of([{"match": "*", "scheme": "channel"}])
@@ -207,6 +224,7 @@ def test_fused_modules_follow_the_first_group_that_names_one(sources):
         ([{"match": "mpl", "scheme": "nvfp4"}], "'mpl' matches no weight"),
         ([{"match": "embed_tokens", "scheme": "channel"}], "stays as it is: an embedding"),
         ([{"match": "*", "scheme": "nvfp4"}, {"match": "mlp", "scheme": "mx"}], "earlier groups"),
+        ([{"match": "mlp", "scheme": "nvfp4", "activations": "unit"}], "for routed experts"),
         ([{"scheme": "bf16"}], "quantizes nothing"),
     ],
 )
