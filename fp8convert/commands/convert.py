@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING
 
 from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import measured_adapter
-from fp8convert.commands.options import Options, takes
+from fp8convert.commands.options import Options, parse_sizes, takes
 from fp8convert.commands.prepare import prepare, prepare_dequantizing, shared_fields
 from fp8convert.commands.upload import UploadResult, open_repo
 from fp8convert.commands.upload import upload as upload_folder
 from fp8convert.errors import Fp8ConvertError
+from fp8convert.evaluate import check_installed
 from fp8convert.lora.survival import MergedAdapter
 from fp8convert.messages import Progress, some
 from fp8convert.output.commit import RunOptions, write_output
+from fp8convert.output.dry_run import check_output
 from fp8convert.output.existing import unfinished_choices
 from fp8convert.planning.request import Template
 from fp8convert.storage.documents import Document
@@ -112,20 +114,25 @@ def convert(
         open_repo(upload)
     earlier = None if how.overwrite else unfinished_choices(how.folder)
     begun = Template(format=earlier["format"]) if earlier and earlier.get("format") else None
-    if dry_run:
-        from fp8convert.commands.dry_run import dry_run_of
-
-        return ConvertResult(**dry_run_of(src, dst, options, begun, how, report))
     conversion, files = prepare(
         src,
         options,
-        download=download,
+        download=download and not dry_run,
         begun=begun,
-        calibrate=True,
+        calibrate=not dry_run,
         device=how.device,
         report=report,
     )
-    outcome = write_output(conversion.plan, files, how, report)
+    planned = None
+    if dry_run:
+        from fp8convert.commands.plan import plan_result
+
+        if conversion.settings.calibrates:
+            check_installed()
+        outcome = check_output(conversion.plan, files, how, not conversion.settings.calibrates)
+        planned = plan_result(src, conversion, files, parse_sizes(None))
+    else:
+        outcome = write_output(conversion.plan, files, how, report)
 
     if outcome.dead:
         floor = dead_below(conversion.settings.main.scheme)
@@ -145,10 +152,12 @@ def convert(
         seconds=report.seconds,
         device=outcome.workers.name,
         device_detail=outcome.workers.detail,
-        device_reason=outcome.workers.reason,
+        device_reason="The cluster was not asked." if dry_run and ray else outcome.workers.reason,
         threads=outcome.workers.threads,
-        notes=report.texts(warnings=False),
-        warnings=report.texts(warnings=True),
+        notes=planned.notes if planned else report.texts(warnings=False),
+        warnings=planned.warnings if planned else report.texts(warnings=True),
+        dry_run=dry_run,
+        plan=planned,
         complete=outcome.complete,
         resumed_bytes=outcome.resumed_bytes,
         upload=uploaded,
