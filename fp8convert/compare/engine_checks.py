@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from fp8convert.compare.checks import Finding, finding
 from fp8convert.engines.engines import ENGINES, Engine
+from fp8convert.engines.limits import Cause
 from fp8convert.engines.load import Answer
 from fp8convert.engines.rulings import failing, mend, misreaders, recorded_engine
-from fp8convert.engines.support import Cause, EngineSupport, EngineVerdict, untested_verdicts
+from fp8convert.engines.support import EngineSupport, EngineVerdict, untested_verdicts
 from fp8convert.formats.checkpoint import is_of_activations
 from fp8convert.model.rules import Rules
 from fp8convert.storage.listing import Listing
@@ -80,7 +81,7 @@ def _check_skip_list(
 ) -> Iterator[Finding]:
     misread = defaultdict[str | None, list[tuple[str, str]]](list)
     for engine in engines:
-        for cause, text, name in support.obstacles(engine):
+        for cause, text, name, _ in support.obstacles(engine):
             if cause in list_causes:
                 misread[name].append((engine.name, text))
     for name, readings in misread.items():

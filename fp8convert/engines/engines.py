@@ -2,9 +2,9 @@
 single files of TensorRT-LLM and FastDeploy.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fp8convert.arguments import one_of
 from fp8convert.engines.matching import (
@@ -25,11 +25,23 @@ from fp8convert.engines.matching import (
 from fp8convert.formats import FORMATS
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
+from fp8convert.formats.config import DYNAMIC, STATIC
 from fp8convert.formats.encoding import Encoding
 from fp8convert.formats.fp8 import FP8
 from fp8convert.formats.modelopt import MODELOPT
 from fp8convert.formats.vendors import GPT_OSS
-from fp8convert.quant.schemes import BLOCK_128, TENSOR, Block, Scheme
+from fp8convert.quant.schemes import BLOCK_128, SCHEMES, TENSOR, Block, Scheme
+
+DENSE, EXPERTS, HEAD = "dense", "experts", "head"
+BF16 = "bf16"
+
+
+class Use(NamedTuple):
+    """One way in which a checkpoint stores some of its weights."""
+
+    place: str  # DENSE, EXPERTS (the routed ones) or HEAD
+    scheme: str  # its name, or BF16
+    activations: str = DYNAMIC
 
 
 @dataclass(frozen=True)
@@ -40,14 +52,15 @@ class FormatSupport:
     skips: Callable[[Sequence[str]], Skips]
     dense_only: str = ""  # the schemes in which it loads no routed experts
     experts_only: str = ""  # further schemes, in which it loads only routed experts
+    never_mixed: str = ""  # those that it loads only from a config with one group
     least_expert_block: int | None = None  # it may refine experts' scales to blocks this small
     # Where the config names its targets: how it reads them, and what it does with other modules.
     targets: Callable[[Sequence[str]], Skips] = skips_as_compressed_tensors
     untargeted: Literal["skipped", "error", "FP8"] = "skipped"
+    # It tries the target `Linear` before a fused module's parts, and has the block of that group.
+    prefers_linear: bool = False
     scale_names: Mapping[str, str] = field(default_factory=dict)  # overrides, by scheme
-    static: str = (
-        "tensor"  # the FP8 schemes that may have static activations; experts only `tensor`
-    )
+    static: str = "tensor"  # the FP8 schemes with static activations; for experts only `tensor`
     input_scale: str = "input_scale"  # their scale's name
     # The families whose loaders also take per-tensor scales under transformers' names.
     renames_for: str = ""
@@ -151,12 +164,14 @@ ENGINES = {
                     skips_as_sglang_compressed_tensors,
                     "tensor mx",
                     untargeted="error",
+                    prefers_linear=True,
                     static=_STATIC_IN_CT,
                 ),
                 MODELOPT: FormatSupport(
                     _IN_MODELOPT,
                     skips_as_sglang_modelopt,
                     "block channel",
+                    never_mixed="block channel mx",
                     targets=skips_as_modelopt_layers,
                 ),
                 GPT_OSS: _GPT_OSS,
@@ -171,6 +186,7 @@ ENGINES = {
             serve="python -m sglang.launch_server --model-path MODEL",
             flags={
                 "other_expert_blocks": "--moe-runner-backend triton",
+                "other_shared_experts": "--disable-shared-experts-fusion",
                 "static_kv": "--kv-cache-dtype fp8_e4m3",
                 "own_tokenizer": "--trust-remote-code",
             },
@@ -252,7 +268,28 @@ def reads(
         return able and not (routed and scheme.block != TENSOR)
     if not support or (routed and scheme.name in support.dense_only.split()):
         return False
-    return scheme.name in f"{support.schemes} {support.experts_only * routed}".split()
+    return scheme.name in support.schemes.split() + (support.experts_only.split() if routed else [])
+
+
+def why_unread(engine: Engine, format: str, uses: Collection[Use]) -> str | None:
+    """Return why the engine loads no checkpoint in this format that has all of these, if so."""
+    quantized = sorted(use for use in uses if use.scheme != BF16)
+    has_groups = len({(use.scheme, use.activations) for use in quantized}) > 1
+    for place, name, activations in quantized:
+        scheme = SCHEMES[name]
+        static = activations == STATIC and not scheme.element.packed
+        what = f"{name} scheme with static activations" if static else f"{name} scheme"
+        if not reads(engine, format, scheme, place == EXPERTS, static):
+            where = " for routed experts" if reads(engine, format, scheme, static=static) else ""
+        # A serving engine splits all of the head's tensors by the vocabulary, scales included.
+        elif place == HEAD and engine.on_grid and (scheme.is_block or format == FP8):
+            where = " for the head"
+        elif has_groups and name in engine.formats[format].never_mixed.split():
+            where = " beside another"
+        else:
+            continue
+        return f"it has no {what}{where} in the {format} format"
+    return None
 
 
 def was_read(engine: Engine, format: str, schemes: Iterable[Scheme], static: bool = False) -> bool:
@@ -266,11 +303,11 @@ def encoding_for(
 ) -> Encoding:
     """Return how this engine, or any if it is None, expects a weight to be stored."""
     usual = FORMATS[format].encoding(scheme, static_inputs)
-    if not (own := engine and engine.formats.get(format)):
+    if not (support := engine and engine.formats.get(format)):
         return usual
     if usual.input_scale and not scheme.element.packed:
-        usual = usual._replace(input_scale=own.input_scale)
-    return usual._replace(scales=own.scale_names.get(scheme.name, usual.scales))
+        usual = usual._replace(input_scale=support.input_scale)
+    return usual._replace(scales=support.scale_names.get(scheme.name, usual.scales))
 
 
 def sole_reader(model: Checkpoint) -> Engine | None:
@@ -278,8 +315,9 @@ def sole_reader(model: Checkpoint) -> Engine | None:
     if not (config := model.quant_config):
         return None
     usual = encoding_for(config.format, config.scheme, None).scales
+    names = [parameter.scales.name for parameter in model.parameters.values() if parameter.scales]
     for engine in ENGINES.values():
-        own = encoding_for(config.format, config.scheme, engine).scales.removeprefix("weight")
-        if not usual.endswith(own) and any(one.name.endswith(own) for one in model.scales.values()):
+        ending = encoding_for(config.format, config.scheme, engine).scales.removeprefix("weight")
+        if not usual.endswith(ending) and any(name.endswith(ending) for name in names):
             return engine
     return None

@@ -2,136 +2,45 @@
 
 import json
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fp8convert.engines.barring import is_barred
-from fp8convert.engines.engines import Engine
-from fp8convert.formats import FORMATS
-from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint
-from fp8convert.formats.config import STATIC, QuantConfig, names_in
+from fp8convert.engines.engines import BF16, DENSE, EXPERTS, HEAD, Engine, Use
+from fp8convert.engines.variants import Setup, Variant
 from fp8convert.formats.fp8 import FP8
-from fp8convert.formats.modelopt import MODELOPT
 from fp8convert.messages import some
-from fp8convert.model.names import (
-    experts_module,
-    in_order,
-    is_later_expert,
-    is_weight_matrix,
-    kind_of,
-    layer_of,
-)
-from fp8convert.quant.schemes import BLOCK_128, ELEMENTS, TENSOR
+from fp8convert.model.names import in_order
+from fp8convert.quant.schemes import SCHEMES
 from fp8convert.storage.documents import Document
 
-EXPERTS = "experts"  # the kind of all routed experts
-KEPT_EXPERTS = "bf16"
-KV_CACHE = "KV cache"
-DROPS_CACHE_SCALES = "it drops the scales of the KV cache, and raises nothing"
-BARRED = "barring transformers"
-NAMED_TARGETS = "named targets"
 FILE = Path(__file__).with_name("evidence.json")
-SOME_KEPT = "with layers kept"  # follows the format in the name of a run with most layers kept
 DEQUANTIZING = "-cpu"  # follows the engine's name in runs that dequantize on load
 
 
-@dataclass(frozen=True)
-class Variant:
-    model_class: str | None  # engines choose their loader by this, and not by the family
-    format: str
-    scheme: str
-    experts: str | None  # split, out_in, in_out or bf16; None if the model has none
-    more: tuple[str, ...]  # further tensors, and the engines whose own keep rules it follows
-    details: tuple[str, ...]  # options that loaders treat alike in every family
-    # The kinds of matrices in the decoder's layers. One that is kept in some layers is in both.
-    quantized: frozenset[str]
-    kept: frozenset[str]
-    kept_for_engines: frozenset[str]  # the kinds kept because of an engine's own keep rules
+class Fault(NamedTuple):
+    text: str
+    silent: bool = False  # the engine raised nothing
+    part: Literal["experts", "cache"] | None = None  # where it lies, if in one of these
 
-    @classmethod
-    def of(cls, model: Checkpoint, config: QuantConfig) -> "Variant":
-        rules, scheme = model.rules, model.scheme
-        quantized, kept, experts = set[str](), set[str](), None
-        for name, tensor in model.tensors.items():
-            matrix = is_weight_matrix(name, tensor.shape)
-            if not matrix or is_later_expert(name) or rules.architecture.is_mtp(name):
-                continue
-            routed = experts_module(name)
-            if tensor.dtype in ELEMENTS:
-                quantized.add(EXPERTS if routed else kind_of(name))
-                if routed:
-                    experts = model.fused[name].layout if name in model.fused else "split"
-            elif routed:
-                kept.add(EXPERTS)
-            elif layer_of(name) is not None and len(tensor.shape) == 2 and not rules.in_tower(name):
-                kept.add(kind_of(name))
-        kept_for = {
-            engine: matches
-            for engine, matches in rules.keep_for.items()
-            if not any(matches(tensor.name) for tensor in model.quantized)
-        }
-        scale = next(iter(model.scales.values()), None)
-        inverse = scheme.block == TENSOR and config.format == FP8 and scale and "_inv" in scale.name
-        details = (
-            scheme.is_block and scheme.block != BLOCK_128 and str(scheme),
-            not scheme.fixed_scales
-            and scheme.scale_dtype != "F32"
-            and f"{scheme.scale_dtype} scales",
-            config.targets is not None and NAMED_TARGETS,
-            is_barred(model.config) and BARRED,
-        )
-        cache = min(filter(KV_TENSOR.search, model.tensors), default=None)
-        more = (
-            cache and f"{KV_CACHE} in {kind_of(cache)}",
-            config.activations != "dynamic" and f"{config.activations} activations",
-            _has_other_names(model, config) and "other tensor names",
-            *(f"for {engine}" for engine in kept_for),
-        )
-        classes = names_in(model.config.get("architectures"))
-        return cls(
-            classes[0] if classes else None,
-            config.format,
-            _name_of_schemes(model) + "_inv" * bool(inverse),
-            experts or (KEPT_EXPERTS if EXPERTS in kept else None),
-            tuple(one for one in more if isinstance(one, str)),
-            tuple(one for one in details if isinstance(one, str)),
-            frozenset(quantized),
-            frozenset(kept),
-            frozenset(kind for kind in kept if any(one(kind) for one in kept_for.values())),
-        )
+
+class Run(NamedTuple):
+    setup: Setup
+    fault: Fault | None
+    cpu_fault: Fault | None  # when the engine dequantizes on load
 
     @property
-    def base(self) -> str:
-        experts = [f"{self.experts} experts"] if self.experts else []
-        return ", ".join([f"{self.format} {self.scheme}", *self.more, *experts])
+    def faults(self) -> list[Fault]:
+        return [fault for fault in (self.fault, self.cpu_fault) if fault]
 
     @property
-    def name(self) -> str:
-        return ", ".join([self.base, *self.details])
+    def silent_fault(self) -> Fault | None:
+        return next((fault for fault in self.faults if fault.silent), None)
 
-
-def _name_of_schemes(model: Checkpoint) -> str:
-    """Return, say, `block`, or `block+mxfp4` or `bf16+nvfp4` where the experts have their own."""
-    if model.experts_scheme:
-        return f"{model.scheme.name}+{model.experts_scheme.name}"
-    return f"{KEPT_EXPERTS}+" * (model.has_fp4 and not model.linear_schemes[0]) + model.scheme.name
-
-
-def _has_other_names(model: Checkpoint, config: QuantConfig) -> bool:
-    """Return whether FP4 or ModelOpt weights are stored otherwise than in our runs."""
-    kinds = {scheme: name for name, scheme in model.schemes.items()}
-    for scheme, name in kinds.items():
-        if name in model.scales and (scheme.element.packed or config.format == MODELOPT):
-            ours = model.parameter(tensor := model.tensors[name])
-            usual = (
-                FORMATS[config.format]
-                .encoding(scheme.plain)
-                .parameter(name, tensor.shape, ours.fused)
-            )
-            if [part[:3] for part in ours.parts] != [part[:3] for part in usual.parts]:
-                return True
-    return False
+    @property
+    def speaks_for_dense(self) -> bool:
+        """A run that failed in quantized experts says nothing of a model that has none."""
+        return self.setup.experts == BF16 or all(fault.part != EXPERTS for fault in self.faults)
 
 
 class LoadVerdict(NamedTuple):
@@ -140,29 +49,19 @@ class LoadVerdict(NamedTuple):
     reason: str | None = None
     suspect: bool = False  # untested, but it misread a checkpoint much like this one
     silent: bool = False  # it loads wrong values, and raises nothing
-
-
-def is_silent(fault: object) -> bool:
-    """Return whether a run's result is a fault that the engine did not report."""
-    return isinstance(fault, str) and "it raises" not in fault
-
-
-class Run(NamedTuple):
-    format: str
-    scheme: str
-    kept_experts: bool
-    static_fp8: bool
-
-    @classmethod
-    def of(cls, name: str) -> "Run":
-        format, _, scheme = name.partition(",")[0].removesuffix("_inv").partition(" ")
-        static = f"{STATIC} activations" in name and "fp4" not in scheme
-        return cls(format, scheme, f"{KEPT_EXPERTS} experts" in name, static)
+    of_cache: bool = False  # the fault is in the scales of the KV cache
 
 
 @cache
 def stored() -> Document:
     return dict(json.loads(FILE.read_bytes()))
+
+
+@cache
+def setup_named(name: str) -> Setup:
+    setup = Setup(**stored()["setups"][name])
+    uses = tuple(Use(*use) for use in setup.uses)
+    return setup._replace(uses=uses, kept_for=tuple(setup.kept_for))
 
 
 @dataclass(frozen=True)
@@ -182,130 +81,199 @@ class FamilyRuns:
         entry: Document = stored()["families"].get(self.family, {})
         return entry
 
-    @property
-    def exist(self) -> bool:
-        return bool(self._results())
+    @cached_property
+    def runs(self) -> dict[Setup, Run]:
+        results = self._entry.get(self.engine.name)
+        on_cpu = self._entry.get(self.engine.name + DEQUANTIZING, {})
+        runs = {}
+        for name, result in results.items() if isinstance(results, dict) else ():
+            fault = None if result is True else Fault(**result)
+            cpu_fault = Fault(**on_cpu[name]) if name in on_cpu else None
+            runs[setup_named(name)] = Run(setup_named(name), fault, cpu_fault)
+        return runs
 
-    def _results(self, path: str = "") -> dict[str, Literal[True] | str]:
-        """Map each run's name to True, or to what went wrong."""
-        results = self._entry.get(self.engine.name + path)
-        return results if isinstance(results, dict) else {}
+    def nearest_right(self, setup: Setup) -> Setup | None:
+        """Return the most similar run that passed; on the CPU path too, if `setup` loads."""
+        partly = setup.base in self.runs and not self.runs[setup.base].fault
+        runs = (run for run in self.runs.values() if not (run.fault or run.silent_fault))
+        right = (run.setup for run in runs if not (partly and run.cpu_fault))
 
-    def nearest_right(self, variant: Variant) -> Run | None:
-        """Return the most similar run that passed; on the CPU path too, if `variant` loads."""
-        flawed, partly = self._results(DEQUANTIZING), self._results().get(variant.base) is True
-        ours = Run.of(variant.base)
-        names = (
-            name
-            for name, result in self._results().items()
-            if result is True and SOME_KEPT not in name and not name.startswith(variant.base)
-            if (KV_CACHE in name) == (KV_CACHE in variant.base) and not (partly and name in flawed)
-            if not is_silent(flawed.get(name))
+        def distance(other: Setup) -> tuple[bool, ...]:
+            return other.label != setup.label, other.experts == BF16, other.format != setup.format
+
+        return min(
+            (other for other in right if _can_replace(other, setup)), key=distance, default=None
         )
-        fallback = None if "+" in ours.scheme else "channel"
-        alike = (run for run in map(Run.of, names) if run.static_fp8 == ours.static_fp8)
-        runs = (run for run in alike if run.scheme in (ours.scheme, fallback))
-
-        def distance(run: Run) -> tuple[bool, ...]:
-            return run.scheme != ours.scheme, run.kept_experts, run.format != ours.format
-
-        return min(runs, key=distance, default=None)
 
     def of(self, variant: Variant) -> LoadVerdict:
+        setup = variant.setup
         if self.version is None:
-            if KV_CACHE in variant.base and not self.engine.static_kv:
-                return _untested("its source was not read for the scales of a KV cache")
-            if self.family in self.engine.families_by_source.split():
-                return LoadVerdict("yes", "source")
-            return _untested("it has not been run, and its source was not read for this family")
-        if not self.exist:
+            return self._by_source(setup)
+        if not self.runs:
             if self.engine.name in self._entry:
                 return _untested("it did not load our tiny model of this family even in bf16")
             return _untested("no model of this family has been run")
         if variant.model_class not in (None, ran := self._entry["class"]):
             return _untested(f"the config names {variant.model_class}, and the runs had {ran}")
-        if name := self._nearest(variant):
-            return self._by_run(name, variant)
-        if KV_CACHE in variant.base and (fault := self._with_cache(variant)):
+        if run := self._nearest(setup):
+            return self._by_run(run, variant)
+        if setup.kv_cache and (fault := self._with_cache(variant)):
             return fault
-        return self._by_format(variant) or _untested(f"no run of this family was in {variant.base}")
+        found = self._by_format(variant) or self._by_uses(variant)
+        return found or _untested(f"no run of this family was in {setup.base}")
+
+    def _by_source(self, setup: Setup) -> LoadVerdict:
+        if setup.kv_cache and not self.engine.static_kv:
+            return _untested("its source was not read for the scales of a KV cache")
+        if self.family in self.engine.families_by_source.split():
+            return LoadVerdict("yes", "source")
+        return _untested("it has not been run, and its source was not read for this family")
+
+    def _with_layers_kept(self, format: str) -> Run | None:
+        return self.runs.get(Setup(format, layers_kept=True))
 
     def _by_format(self, variant: Variant) -> LoadVerdict | None:
         """Return a misreading that comes from the format's names, and so holds in any scheme."""
-        with_kept = self._results().get(f"{variant.format} {SOME_KEPT}")
+        with_kept = self._with_layers_kept(format := variant.setup.format)
         keeps_some = variant.kept & (set(self._entry["quantized"]) - variant.kept_for_engines)
-        if keeps_some - {EXPERTS} and isinstance(with_kept, str) and is_silent(with_kept):
-            return _with_layers_kept(with_kept)
-        results = [
-            result
-            for name, result in self._results().items()
-            if Run.of(name).format == variant.format and SOME_KEPT not in name
-            if EXPERTS in variant.quantized or self._spares_dense(name)
+        if keeps_some - {EXPERTS} and with_kept and with_kept.fault and with_kept.fault.silent:
+            return _misses_kept_layers(with_kept.fault)
+        faults = [
+            run.fault
+            for run in self.runs.values()
+            if run.setup.format == format and not run.setup.layers_kept
+            if EXPERTS in variant.quantized or run.speaks_for_dense
         ]
-        if True not in results and (fault := next(filter(is_silent, results), None)):
-            return LoadVerdict("no", "source", f"in the other schemes, {fault}", silent=True)
+        silent = [fault for fault in faults if fault and fault.silent]
+        if silent and all(faults):
+            return _refusal(silent[0], "source", "in the other schemes, ")
         return None
 
     def _with_cache(self, variant: Variant) -> LoadVerdict | None:
         """An engine reads the weights and the cache's scales apart, so a fault of either holds."""
-        others = tuple(text for text in variant.more if KV_CACHE not in text)
-        if (weights := self.of(replace(variant, more=others))).verdict == "no" or weights.silent:
+        weights = self.of(replace(variant, setup=variant.setup._replace(kv_cache=None)))
+        if weights.verdict == "no" or weights.silent:
             return weights
-        if DROPS_CACHE_SCALES in self._results().values():
-            return LoadVerdict("no", "ran", DROPS_CACHE_SCALES, silent=True)
-        return None
+        faults = (run.fault for run in self.runs.values() if run.fault)
+        return next((_refusal(fault, "ran") for fault in faults if fault.part == "cache"), None)
 
-    def _nearest(self, variant: Variant) -> str | None:
-        names = [variant.name, variant.base]
-        if variant.experts is None:  # a dense model, where the tiny one has experts
-            alike = (n for n in self._results() if n.endswith(" experts") and self._spares_dense(n))
-            names += [n for n in alike if n.rpartition(", ")[0] == variant.base]
-        elif variant.experts == KEPT_EXPERTS and variant.scheme == "block" and not variant.more:
-            names.append(f"{variant.format} {SOME_KEPT}")  # the experts were kept by --keep
-        return next((name for name in names if name in self._results()), None)
+    def _by_uses(self, variant: Variant) -> LoadVerdict | None:
+        """An engine loads each group of a config on its own, so a checkpoint with several loads
+        if each of them did in some run, and if the engine found the modules of a mix.
+        """
+        setup = variant.setup
+        if setup.is_uniform:
+            return None
+        runs = [run for run in self.runs.values() if _differs_in_uses(run.setup, setup)]
+        loaded = {use for run in runs if not run.faults for use in run.setup.uses}
+        failed = [run for run in runs if run.faults and _bears_on(run, setup, loaded)]
+        if run := max(failed, key=lambda run: bool(run.silent_fault), default=None):
+            fault = run.silent_fault or run.faults[0]
+            reason = f"in {run.setup.base}, {fault.text}"
+            return LoadVerdict("untested", "none", reason, suspect=True, silent=fault.silent)
+        mixes = [run for run in runs if run.setup.is_mix and not run.faults]
+        if not (mixes and loaded.issuperset(setup.uses)):
+            return None
+        return self._by_run(mixes[0], variant, "source")
 
-    def _spares_dense(self, name: str) -> bool:
-        """A run that failed in quantized experts says nothing of a model that has none."""
-        faults = f"{self._results()[name]} {self._results(DEQUANTIZING).get(name)}"
-        return Run.of(name).kept_experts or EXPERTS not in faults
+    def _nearest(self, setup: Setup) -> Run | None:
+        setups = [setup, setup.base]
+        if setup.experts is None:  # a dense model, where the tiny one has experts
+            for other, run in self.runs.items():
+                as_dense = other._replace(uses=setup.uses, experts=None)
+                same = set(setup.uses) == {use for use in other.uses if use.place != EXPERTS}
+                if same and other.label == setup.label and as_dense == setup.base:
+                    setups += [other] if run.speaks_for_dense else []
+        elif setup.base == Setup(setup.format, (Use(DENSE, "block"),), BF16):  # as --keep leaves it
+            setups.append(Setup(setup.format, layers_kept=True))
+        return next(filter(None, map(self.runs.get, setups)), None)
 
-    def _by_run(self, name: str, variant: Variant) -> LoadVerdict:
-        results, quantized = self._results(), set(self._entry["quantized"])
-        quantized -= variant.kept_for_engines
-        if Run.of(name).kept_experts or variant.experts is None:
-            quantized.discard(EXPERTS)
-        kept = {*self._entry["kept"]}
-        if variant.scheme.startswith(f"{KEPT_EXPERTS}+"):
-            quantized, kept = {EXPERTS}, kept | quantized
-        with_kept = results.get(f"{variant.format} {SOME_KEPT}")
-        on_cpu = self._results(DEQUANTIZING).get(name)
-        when = f"when it dequantizes on load, as on a CPU, {on_cpu}"
-        if isinstance(fault := results[name], str):
-            fault = when if is_silent(on_cpu) and not is_silent(fault) else fault
-            if self.engine.name == "transformers" and variant.format == FP8 and not on_cpu:
-                fault = f"on a GPU, {fault}"
-            either_way = isinstance(with_kept, str) and SOME_KEPT not in name
-            if quantized <= variant.quantized or either_way:
-                return LoadVerdict("no", "ran", fault, silent=is_silent(fault))
-            return _untested(f"with other layers of this family in FP8, {fault}", suspect=True)
-        new = (variant.quantized - quantized) | (variant.kept - quantized - kept)
-        if new:
+    def _by_run(
+        self, run: Run, variant: Variant, evidence: Literal["ran", "source"] = "ran"
+    ) -> LoadVerdict:
+        setup, with_kept = variant.setup, self._with_layers_kept(variant.setup.format)
+        kept_fault = with_kept.fault if with_kept else None
+        quantized, kept = self._kinds_in(run, variant)
+        if run.fault:
+            fault = self._main_fault(run, run.fault)
+            if quantized <= variant.quantized or (kept_fault and run is not with_kept):
+                return _refusal(fault, "ran")
+            reason = f"with other layers of this family in FP8, {fault.text}"
+            return LoadVerdict("untested", "none", reason, suspect=True)
+        if new := (variant.quantized - quantized) | (variant.kept - quantized - kept):
             return _untested(f"no run of this family had {some(in_order(new))} as they are here")
-        if variant.kept & quantized and with_kept is not True:
-            return _with_layers_kept(with_kept)
-        if "fp4" in variant.scheme and EXPERTS in variant.kept & variant.quantized:
-            return _untested("no run had FP4 experts in only some layers")
-        if on_cpu:
-            return LoadVerdict("partly", "ran", when, silent=is_silent(on_cpu))
+        if variant.kept & quantized and (kept_fault or not with_kept):
+            return _misses_kept_layers(kept_fault)
+        if run.cpu_fault:
+            return LoadVerdict("partly", "ran", _on_cpu(run.cpu_fault), silent=run.cpu_fault.silent)
         # A block's size and the scales' dtype are read by code that families share.
-        return LoadVerdict("yes", "source" if variant.details and name != variant.name else "ran")
+        return LoadVerdict("yes", evidence if setup in (setup.base, run.setup) else "source")
+
+    def _kinds_in(self, run: Run, variant: Variant) -> tuple[set[str], set[str]]:
+        """Return the kinds of matrices that a run had quantized, and those that it kept."""
+        quantized = set(self._entry["quantized"]) - variant.kept_for_engines
+        kept = set(self._entry["kept"])
+        if run.setup.experts == BF16 or not variant.setup.experts:
+            quantized.discard(EXPERTS)
+        if run.setup.uses and not run.setup.schemes(DENSE):
+            return {EXPERTS}, kept | quantized
+        return quantized, kept
+
+    def _main_fault(self, run: Run, fault: Fault) -> Fault:
+        """A silent fault on one of transformers' two paths outweighs an error on the other."""
+        if run.cpu_fault and run.cpu_fault.silent and not fault.silent:
+            return run.cpu_fault._replace(text=_on_cpu(run.cpu_fault))
+        if self.engine.name == "transformers" and run.setup.format == FP8 and not run.cpu_fault:
+            return fault._replace(text=f"on a GPU, {fault.text}")
+        return fault
 
 
-def _with_layers_kept(fault: object) -> LoadVerdict:
+def _can_replace(other: Setup, setup: Setup) -> bool:
+    """Return whether other flags could turn `setup` into `other`, which serves the same purpose."""
+    if other.layers_kept or other.base == setup.base or other.schemes(HEAD) != setup.schemes(HEAD):
+        return False
+    if (bool(other.kv_cache), other.static_fp8) != (bool(setup.kv_cache), setup.static_fp8):
+        return False
+    if other.label != setup.label:
+        return other.label == "channel" and setup.is_uniform and setup.label in SCHEMES
+    # Within one format, flags change only the layout of experts and the names of scales.
+    has_other_forms = setup.experts or (not other.experts and (setup.inverse or setup.kv_cache))
+    return other.format != setup.format or bool(has_other_forms)
+
+
+def _differs_in_uses(other: Setup, setup: Setup) -> bool:
+    """Return whether a run is like `setup` in all but the schemes."""
+    layouts = {other.experts, setup.experts} - {None, BF16}
+    rest = other.base._replace(uses=setup.uses, experts=setup.experts)
+    return rest == setup.base and len(layouts) < 2 and not other.barred
+
+
+def _bears_on(run: Run, setup: Setup, loaded: set[Use]) -> bool:
+    """Return whether `setup` has all that may have failed a run. `loaded` passed in other runs."""
+    suspects = set(run.setup.uses) - loaded
+    if not suspects:
+        return run.setup.is_mix
+    if fault := run.silent_fault:  # wrong values show where they are
+        suspects = {use for use in suspects if (use.place == EXPERTS) == (fault.part == EXPERTS)}
+    return bool(suspects) and suspects <= set(setup.uses)
+
+
+def _on_cpu(fault: Fault) -> str:
+    return f"when it dequantizes on load, as on a CPU, {fault.text}"
+
+
+def _refusal(fault: Fault, evidence: Literal["ran", "source"], when: str = "") -> LoadVerdict:
+    of_cache = fault.part == "cache"
+    return LoadVerdict("no", evidence, when + fault.text, silent=fault.silent, of_cache=of_cache)
+
+
+def _misses_kept_layers(fault: Fault | None) -> LoadVerdict:
     """An engine that misread that run does not find the family's modules in the skip list."""
-    reason = f"with nearly all layers kept, {fault or 'it has not been run'}"
-    return LoadVerdict("untested", "none", reason, suspect=bool(fault), silent=is_silent(fault))
+    if not fault:
+        return _untested("with nearly all layers kept, it has not been run")
+    reason = f"with nearly all layers kept, {fault.text}"
+    return LoadVerdict("untested", "none", reason, suspect=True, silent=fault.silent)
 
 
-def _untested(reason: str, suspect: bool = False) -> LoadVerdict:
-    return LoadVerdict("untested", "none", reason, suspect)
+def _untested(reason: str) -> LoadVerdict:
+    return LoadVerdict("untested", "none", reason)

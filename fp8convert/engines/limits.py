@@ -2,16 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum, auto
+from itertools import chain
 from math import gcd
 from typing import NamedTuple
 
-from fp8convert.engines.engines import (
-    ENGINES,
-    Engine,
-    FormatSupport,
-    encoding_for,
-    reads,
-)
+from fp8convert.engines.engines import ENGINES, Engine, FormatSupport, encoding_for
+from fp8convert.engines.targets import is_head
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint
 from fp8convert.formats.config import STATIC, QuantConfig
 from fp8convert.formats.encoding import input_scale_name, stored_name
@@ -26,11 +23,27 @@ _BY_INPUTS = (
     *("o_proj", "out_proj", "wo", "dense", "c_proj"),
     *("down_proj", "w2", "fc2", "dense_4h_to_h", "output_linear"),
 )
-_NOT_SPLIT = ("q_a_proj", "kv_a_proj_with_mqa", "wq_b")
+_NOT_SPLIT = ("q_a_proj", "kv_a_proj_with_mqa", "wq_b", "lm_head")  # the vocabulary is padded
 _KV = ("k_proj", "v_proj", "wk", "wv")
-NO_FP8_EXPERTS = "it loads no FP8 experts for this family"
-SPLIT_FOR_TRANSFORMERS = "it finds this family's experts only fused, and leaves split ones random"
 EXPERT_LAYOUTS = {"split": "one by one", "out_in": "as [E, out, in]", "in_out": "as [E, in, out]"}
+
+
+class Cause(Enum):
+    FORMAT = auto()  # the engine does not read this kind of checkpoint
+    KV_CACHE = auto()  # nor these scales of a KV cache
+    SKIP_LIST = auto()  # the skip list or the targets are wrong
+    MATCHING = auto()  # they are right, but this engine misreads them
+    SHAPE = auto()
+
+
+class Obstacle(NamedTuple):
+    cause: Cause
+    text: str
+    tensor: str | None = None  # or a module, or an entry of the config
+    silent: bool = False  # the engine loads wrong values, and raises nothing
+
+
+NO_FP8_EXPERTS = Obstacle(Cause.FORMAT, "it loads no FP8 experts for this family")
 
 
 class Linear(NamedTuple):
@@ -106,23 +119,35 @@ def is_misread_on_cpu(weights: Iterable[tuple[Linear, Block]]) -> bool:
 
 def format_obstacles(
     engine: Engine, model: Checkpoint, quant: QuantConfig, linears: Sequence[Linear]
-) -> Iterator[str]:
-    """Yield why the engine cannot read the format. `linears` has one weight of each kind."""
-    format, scheme, config = quant.format, model.scheme, model.quantization or {}
-    for linear in sorted(linears, key=lambda linear: linear.routed):
-        own, static = model.schemes[linear.name], _is_static_fp8(model, quant, linear.name)
-        if not reads(engine, format, own, linear.routed, static):
-            subject = " with static activations" * static
-            subject += " for routed experts" * reads(engine, format, own, static=static)
-            yield f"it has no {own.name} scheme{subject} in the {format} format"
-            return
-    for name in (linear.name for linear in linears if linear.name in model.scales):
-        yield from _scale_obstacles(engine, model, quant, name)
-    if "modules_to_convert" not in config:
-        embeddings = (linear.name for linear in linears if "embed_tokens" in linear.name)
-        yield from (f"it builds {name} unquantized" for name in embeddings)
+) -> Iterator[Obstacle]:
+    """Yield why the engine cannot read a checkpoint whose schemes it has in that format.
+
+    `linears` has one weight of each kind.
+    """
+    names = [linear.name for linear in linears]
+    texts = chain(
+        *(_scale_obstacles(engine, model, quant, name) for name in names),
+        _module_obstacles(model, names),
+        _key_obstacles(engine, model, quant.format),
+    )
+    yield from (Obstacle(Cause.FORMAT, text) for text in texts)
+    for text in _kv_cache_obstacles(engine, model):
+        yield Obstacle(Cause.KV_CACHE, text)
+    yield from _expert_obstacles(engine, model, quant.format, linears)
+
+
+def _module_obstacles(model: Checkpoint, names: Sequence[str]) -> Iterator[str]:
+    for name in names:
+        if "embed_tokens" in name and "modules_to_convert" not in (model.quantization or {}):
+            yield f"it builds {name} unquantized"
+        if is_head(name) and model.rules.architecture.tied:
+            yield f"it ties {name} to the embedding, and so cannot hold it quantized"
+
+
+def _key_obstacles(engine: Engine, model: Checkpoint, format: str) -> Iterator[str]:
+    config = model.quantization or {}
     if engine.name == "transformers" and format == FP8:
-        if scheme.block == TENSOR and "weight_block_size" not in config:
+        if model.scheme.block == TENSOR and "weight_block_size" not in config:
             yield "it takes an absent weight_block_size for 128x128"
         if config.get("scale_fmt", "float") is None:
             yield "it raises on a scale_fmt of null"
@@ -130,30 +155,27 @@ def format_obstacles(
         yield "it ignores the scales under the quantization_status 'frozen'"
     if engine.name == "lmdeploy" and (fmt := config.get("fmt")) not in (None, "e4m3", "e5m2"):
         yield f"it raises on the fmt '{fmt}'"
-    yield from kv_cache_obstacles(engine, model)
-    yield from _expert_obstacles(engine, model, format, linears)
 
 
-def kv_cache_obstacles(engine: Engine, model: Checkpoint) -> Iterator[str]:
+def _kv_cache_obstacles(engine: Engine, model: Checkpoint) -> Iterator[str]:
     scales = [name for name in model.tensors if "_scale" in name and KV_TENSOR.search(name)]
     if scales and engine.name == "lmdeploy":
         yield "it raises on the scales of a KV cache"
-    patterns = {one.name: one.static_kv.reads for one in ENGINES.values() if one.static_kv}
+    patterns = {name: e.static_kv.reads for name, e in ENGINES.items() if e.static_kv}
     for name in scales if engine.static_kv else ():
         readers = [reader for reader, pattern in patterns.items() if re.search(pattern, name)]
         if readers and engine.name not in readers:
             yield f"it does not read {name}, a KV cache's scale for {' and '.join(readers)}"
 
 
-def _is_static_fp8(model: Checkpoint, quant: QuantConfig, name: str) -> bool:
-    return name not in model.stored and quant.group_of(module_of(name)).activations == STATIC
-
-
 def _scale_obstacles(
     engine: Engine, model: Checkpoint, quant: QuantConfig, name: str
 ) -> Iterator[str]:
-    scales, scheme = model.scales[name], model.schemes[name]
-    encoding = encoding_for(quant.format, scheme, engine, _is_static_fp8(model, quant, name))
+    if not (scales := model.parameters[name].scales):
+        return
+    scheme = model.schemes[name]
+    static = quant.group_of(module_of(name)).activations == STATIC and not scheme.element.packed
+    encoding = encoding_for(quant.format, scheme, engine, static)
     wanted, family = stored_name(name, encoding.scales), model.rules.architecture.model_type or ""
     # Loaders rename DeepSeek-V4's `.scale`, and each family's own name for the scales of FP4.
     is_v4 = family.startswith("deepseek_v4")
@@ -173,21 +195,20 @@ def _scale_obstacles(
 
 def _expert_obstacles(
     engine: Engine, model: Checkpoint, format: str, linears: Sequence[Linear]
-) -> Iterator[str]:
+) -> Iterator[Obstacle]:
     if not (experts := model.rules.experts) or format == GPT_OSS:
         return
     kept = (name for name in model.tensors if name not in model.schemes)
     if engine.name == "transformers" and any(map(experts.stack_of, kept)):
-        yield SPLIT_FOR_TRANSFORMERS
-    if not any(linear.routed for linear in linears):
-        return
-    wanted = experts.layout(engine.name, format, (model.experts_scheme or model.scheme).name)
-    if wanted == "keep":
-        yield NO_FP8_EXPERTS
-        return
-    fused = next((model.fused[one.name] for one in linears if one.name in model.fused), None)
-    layout = fused.layout if fused else "split"
-    # vLLM and transformers also take fused experts where the others want them split.
-    also = wanted == "split" and layout == "out_in" and engine.name in ("vllm", "transformers")
-    if layout != wanted and not also:
-        yield f"it wants the experts {EXPERT_LAYOUTS[wanted]}, not {EXPERT_LAYOUTS[layout]}"
+        text = "it finds this family's experts only fused, and leaves split ones random"
+        yield Obstacle(Cause.FORMAT, text, silent=True)
+    for name in (linear.name for linear in linears if linear.routed):
+        wanted = experts.layout(engine.name, format, model.schemes[name].name)
+        layout = model.fused[name].layout if name in model.fused else "split"
+        # vLLM and transformers also take fused experts where the others want them split.
+        also = (wanted, layout) == ("split", "out_in") and engine.name in ("vllm", "transformers")
+        if wanted == "keep":
+            yield NO_FP8_EXPERTS
+        elif layout != wanted and not also:
+            text = f"it wants the experts {EXPERT_LAYOUTS[wanted]}, not {EXPERT_LAYOUTS[layout]}"
+            yield Obstacle(Cause.FORMAT, text)

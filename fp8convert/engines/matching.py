@@ -67,18 +67,18 @@ def skips_as_transformers(entries: Sequence[str]) -> Skips:
 
 def skips_as_compressed_tensors(entries: Sequence[str]) -> Skips:
     """Match as the compressed-tensors library does; vLLM and transformers follow it."""
-    hits = _exact_or_regex(entries)
+    hits = exact_or_regex(entries)
     return lambda m: _all_or_none(m.parts, hits) if m.routed else _name_or_parts(m, hits)
 
 
 def skips_as_unfused(entries: Sequence[str]) -> Skips:
     """Match likewise in an engine that fuses nothing, so a fused module's name is ignored."""
-    hits = _exact_or_regex(entries)
+    hits = exact_or_regex(entries)
     return lambda m: _all_or_none(m.parts, hits)
 
 
 def skips_as_sglang_compressed_tensors(entries: Sequence[str]) -> Skips:
-    exact = _exact_or_regex(entries)
+    exact = exact_or_regex(entries)
 
     def hits(name: str) -> bool:
         return any(map(exact, endings(name)))
@@ -122,7 +122,7 @@ def _all_or_none(names: Sequence[str], hits: Callable[[str], bool]) -> bool | No
     return answers.pop() if len(answers) == 1 else None
 
 
-def _exact_or_regex(entries: Sequence[str]) -> Callable[[str], bool]:
+def exact_or_regex(entries: Sequence[str]) -> Callable[[str], bool]:
     exact = set(entries)
     matches = Regexes({entry: entry[3:] for entry in entries if entry.startswith("re:")})
     return lambda name: name in exact or matches(name)
@@ -130,7 +130,7 @@ def _exact_or_regex(entries: Sequence[str]) -> Callable[[str], bool]:
 
 def _globs(entries: Sequence[str]) -> Callable[[str], bool]:
     """Match a name if an entry matches it or an ancestor, as a name, a regex or a glob."""
-    exact, globs = _exact_or_regex(entries), [entry for entry in entries if set(entry) & set("*?[")]
+    exact, globs = exact_or_regex(entries), [entry for entry in entries if set(entry) & set("*?[")]
     return lambda name: any(
         exact(ancestor) or any(fnmatchcase(ancestor, glob) for glob in globs)
         for ancestor in _ancestors(name)

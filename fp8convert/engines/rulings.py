@@ -1,8 +1,8 @@
 """What the engines' verdicts mean for a checkpoint. `convert` and `verify` share these rulings."""
 
 from fp8convert.engines.engines import ENGINES, Engine
-from fp8convert.engines.evidence import Run
-from fp8convert.engines.support import Cause, EngineSupport
+from fp8convert.engines.limits import Cause
+from fp8convert.engines.support import EngineSupport
 from fp8convert.formats import FORMATS
 from fp8convert.storage.listing import Listing
 
@@ -30,7 +30,10 @@ def failing(support: EngineSupport, made_for: Engine | None) -> list[Engine]:
 def mend(support: EngineSupport, engine: Engine) -> str | None:
     """Return the command that makes the checkpoint into one that the engine loads right."""
     causes = {obstacle.cause for obstacle in support.obstacles(engine)}
-    if causes - {Cause.FORMAT}:  # a shape or the skip list, which the user's choices decide
+    if causes - {
+        Cause.FORMAT,
+        Cause.KV_CACHE,
+    }:  # a shape or the skip list: the user chose those
         return None
     if flags := flags_for(support, engine):
         return f"fp8convert convert MODEL DST --requantize {flags}"
@@ -39,12 +42,12 @@ def mend(support: EngineSupport, engine: Engine) -> str | None:
 
 def flags_for(support: EngineSupport, engine: Engine) -> str | None:
     """Return the flags of the nearest output that the engine was seen to load right, if any."""
-    if not (run := support.runs(engine).nearest_right(support.variant)):
+    current, scheme = support.variant.setup, support.model.scheme
+    if not (run := support.runs(engine).nearest_right(current)):
         return None
-    current, scheme = Run.of(support.variant.base), support.model.scheme
     flags = [f"--engine {engine.name}"]
-    if run.scheme != current.scheme:
-        flags.append(f"--scheme {run.scheme}")
+    if run.label != current.label:
+        flags.append(f"--scheme {run.label}")
     if run.format != current.format:
         flags.append(f"--format {run.format}")
     has_e8m0 = scheme.scale_dtype == "F8_E8M0" and not scheme.fixed_scales

@@ -2,30 +2,32 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from fp8convert.engines.engines import Engine
-from fp8convert.engines.matching import Module, Skips
+from fp8convert.engines.limits import Cause, Obstacle
+from fp8convert.engines.matching import Module, Skips, exact_or_regex
+from fp8convert.engines.targets import is_head
 from fp8convert.formats import FORMATS
 from fp8convert.formats.checkpoint import Checkpoint
-from fp8convert.formats.config import QuantConfig, names_in
+from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
+from fp8convert.formats.config import Group, QuantConfig, names_in
 from fp8convert.formats.fp8 import FP8
 from fp8convert.model.names import (
     experts_module,
     fused_module,
     in_order,
-    is_later_expert,
     is_weight,
     is_weight_matrix,
     module_of,
     precision_group,
     replace_parts,
 )
-from fp8convert.model.patterns import BadRegex, Regexes, unmatched
+from fp8convert.model.patterns import BadRegex, unmatched
 from fp8convert.model.rules import Experts, Role, Rules
-from fp8convert.quant.schemes import ELEMENTS
+from fp8convert.quant.schemes import Scheme
 from fp8convert.storage.tensors import Tensor
 
 _DECODER = re.compile(r"^(language_model\.model\.|model\.(?=layers\.))")
@@ -39,8 +41,21 @@ def write_skip_list(
 ) -> tuple[str, ...]:
     """Return full, literal module names: the only form that every engine matches alike."""
     whole_names = FORMATS[format].matches_whole_names
-    # A tied head has no tensor, but loaders build it, and would expect its scales.
-    names = set() if any(name.endswith("lm_head.weight") for name in quantized) else {"lm_head"}
+    names = set(_kept_modules(kept, quantized, rules, whole_names))
+    if not any(map(is_head, quantized)):  # a tied head has no tensor, but loaders build it
+        names.add("lm_head")
+    names |= {alias for name in names for alias in rules.aliases(name)}
+    if whole_names:
+        renames = rules.renamed_by_transformers.items()
+        names |= {replace_parts(name, old, new) for name in names for old, new in renames}
+        names |= _for_compressed_tensors(names, quantized, rules)
+    names.update(unmatched([e for e in rules.also_skip if not e.startswith("re:")], quantized))
+    return tuple(in_order(names))
+
+
+def _kept_modules(
+    kept: Iterable[Tensor], quantized: Collection[str], rules: Rules, whole_names: bool
+) -> Iterator[str]:
     # A single entry inside an experts module would make vLLM skip all of a layer's experts.
     quantized_experts = set(filter(None, map(experts_module, quantized)))
     for tensor in kept:
@@ -48,22 +63,12 @@ def write_skip_list(
         if experts in quantized_experts:
             continue
         if tensor.name.endswith(".weight"):
-            names.add(module_of(tensor.name))
+            yield module_of(tensor.name)
         matrix = is_weight(tensor.name) and len(tensor.shape) > 1
         if matrix and (fused := fused_module(tensor.name)):
-            names.add(fused)
+            yield fused
             if experts and whole_names:  # engines look up only the first expert
-                names.update(first_expert(experts, rules), first_expert(experts, None))
-    names |= {alias for name in names for alias in rules.aliases(name)}
-    if whole_names:
-        renames = rules.renamed_by_transformers.items()
-        names |= {replace_parts(name, old, new) for name in names for old, new in renames}
-        names |= _for_compressed_tensors(names, quantized, rules)
-    names.update(unmatched([e for e in rules.also_skip if not e.startswith("re:")], quantized))
-    for entry in rules.also_skip if whole_names else ():  # only compressed-tensors reads these
-        if entry.startswith("re:") and not any(map(Regexes({entry: entry[3:]}), quantized)):
-            names.add(entry)
-    return tuple(in_order(names))
+                yield from (*first_expert(experts, rules), *first_expert(experts, None))
 
 
 def _for_compressed_tensors(names: set[str], quantized: Collection[str], rules: Rules) -> set[str]:
@@ -76,6 +81,9 @@ def _for_compressed_tensors(names: set[str], quantized: Collection[str], rules: 
         added |= {_DECODER.sub("model.language_model.", name) for name in names}
         if not any(re.match(_ANY_TOWER, name) for name in quantized):
             added.add(f"re:{_ANY_TOWER}")
+    for entry in rules.also_skip:  # no other format reads expressions
+        if entry.startswith("re:") and not any(map(exact_or_regex([entry]), quantized)):
+            added.add(entry)
     return added
 
 
@@ -85,14 +93,8 @@ def first_expert(experts: str, rules: Rules | None) -> tuple[str, ...]:
 
 class BuiltModule(NamedTuple):
     module: Module
-    quantized: bool | None  # None if only some of its parts are
+    schemes: set[Scheme | None]  # of its parts, with None for one that is kept
     must_be_listed: bool  # if it is kept
-
-
-class Misreading(NamedTuple):
-    name: str  # of the module, or the entry
-    text: str
-    config_is_true: bool = False  # the config is right, and only this engine misreads it
 
 
 def built_modules(model: Checkpoint) -> list[BuiltModule]:
@@ -108,11 +110,11 @@ def built_modules(model: Checkpoint) -> list[BuiltModule]:
         else:
             parts = tuple(module_of(tensor.name) for tensor in tensors)
             module = Module((len(parts) > 1 and fused_module(first)) or parts[0], parts)
-        kinds = {tensor.dtype in ELEMENTS for tensor in tensors}
+        stored = {model.schemes.get(tensor.name) for tensor in tensors}
         linear = role is Role.LINEAR or bool(experts) or rules.must_list(first)
-        built.append(BuiltModule(module, kinds.pop() if len(kinds) == 1 else None, linear))
-    if not any(name.endswith("lm_head.weight") for name in model.tensors):  # it is tied
-        built.append(BuiltModule(Module("lm_head", ("lm_head",)), False, False))
+        built.append(BuiltModule(module, {scheme and scheme.plain for scheme in stored}, linear))
+    if not any(map(is_head, model.tensors)):  # it is tied
+        built.append(BuiltModule(Module("lm_head", ("lm_head",)), {None}, False))
     return built
 
 
@@ -125,14 +127,15 @@ class ConfigReader:
         self._has_bad_regex = False
         self._kind = "quantized" if model.has_fp4 else "FP8"
 
-    def misreadings(self, modules: Sequence[BuiltModule]) -> Iterator[Misreading]:
+    def misreadings(self, modules: Sequence[BuiltModule]) -> Iterator[Obstacle]:
         """Yield each module that the engine would build in the wrong precision, or refuse."""
         try:
             yield from filter(None, map(self._misreading, modules))
+            yield from filter(None, map(self._in_other_group, modules))
         except BadRegex as error:
             self._has_bad_regex = True
             place = "skip list's entry" if error.entry in self._entries else "config's target"
-            yield Misreading(error.entry, f"the {place} {error.text}")
+            yield Obstacle(Cause.SKIP_LIST, f"the {place} {error.text}", error.entry)
 
     def leaves_out(self, module: Module) -> bool:
         """Return whether the engine would build the module unquantized."""
@@ -155,37 +158,74 @@ class ConfigReader:
             lacking = (name for name in lacking if not name.startswith("re:"))
         return next((name for name in lacking if not self.leaves_out(Module(name, (name,)))), None)
 
-    def _misreading(self, built: BuiltModule) -> Misreading | None:
-        module, quantized, must_be_listed = built
-        name, skipped, untargeted = module.name, self._skips(module), self._support.untargeted
-        if quantized is None:
+    def _misreading(self, built: BuiltModule) -> Obstacle | None:
+        module, (scheme, *others), must_be_listed = built
+        name, skipped = module.name, self._skips(module)
+        if others:
             text = f"only some parts of {name} are FP8, and it fuses them"
-            return Misreading(name, text) if self._engine.on_grid or module.routed else None
-        if skipped is None or (quantized and skipped):
-            text = (
-                f"matches {name}, which is {self._kind}"
-                if skipped
-                else f"names only some parts of {name}"
-            )
-            return Misreading(name, f"the skip list {text}", quantized and self._collides(module))
-        if quantized:
-            if untargeted == "FP8" or (targeted := self._targets(module)):
-                return None
-            some = "some parts of " * (targeted is None)
-            return Misreading(
-                name, f"no group of the config targets {some}{name}, which is {self._kind}"
-            )
+            if None not in built.schemes:
+                text = f"the parts of {name} have different schemes, and it fuses them"
+            fuses = self._engine.on_grid or module.routed
+            return Obstacle(Cause.SKIP_LIST, text, name) if fuses else None
+        if skipped is None or (scheme and skipped):
+            does = f"matches {name}, which is {self._kind}"
+            text = f"the skip list {does if skipped else f'names only some parts of {name}'}"
+            if scheme and self._collides(module):
+                return Obstacle(Cause.MATCHING, text, name, silent=True)
+            return Obstacle(Cause.SKIP_LIST, text, name)
+        if scheme:
+            return self._if_untargeted(module)
         # transformers skips the head by default only in the fp8 format, and only with no list.
         listed = bool(self._entries) or self._config.format != FP8
         head = self._engine.name == "transformers" and listed and name == "lm_head"
-        if skipped or not (must_be_listed or head):
+        return self._unlisted(module) if (must_be_listed or head) and not skipped else None
+
+    def _if_untargeted(self, module: Module) -> Obstacle | None:
+        if self._support.untargeted == "FP8" or (targeted := self._targets(module)):
             return None
+        what = module.name if targeted is False else f"some parts of {module.name}"
+        text = f"no group of the config targets {what}, which is {self._kind}"
+        return Obstacle(Cause.SKIP_LIST, text, module.name)
+
+    def _in_other_group(self, built: BuiltModule) -> Obstacle | None:
+        """Follow vLLM and SGLang through compressed-tensors' groups. The first match wins."""
+        config, module, name = self._config, built.module, built.module.name
+        follows = config.format == COMPRESSED_TENSORS and self._engine.name in ("vllm", "sglang")
+        scheme = config.group_of(module.parts[0]).scheme
+        # Other checks find a module that is untargeted, or whose group is wrong in any engine.
+        if not (follows and built.schemes == {scheme} and self._targets(module)):
+            return None
+        by_name, by_parts = self._schemes_naming(name), self._schemes_naming(module.parts[0])
+        by_class = [group.scheme for group in reversed(config.groups) if group.every_linear]
+        found = by_name + by_parts + by_class
+        if module.routed:
+            found = by_parts + by_class
+        elif is_head(name):  # which is no `Linear` to them
+            found = by_name
+        elif self._support.prefers_linear:
+            found = by_name + by_class + by_parts
+        if found[:1] != [scheme]:
+            text = f"it takes {name} for {found[0] if found else 'bf16'}, and not for {scheme}"
+            return Obstacle(Cause.MATCHING, text, name, silent=True)
+        needs_block = self._support.prefers_linear and scheme.is_block and not module.routed
+        if needs_block and len(module.parts) > 1 and by_class[:1] != [scheme]:
+            text = f"it takes the block of {name} from a group that targets Linear"
+            return Obstacle(Cause.MATCHING, text, name)
+        return None
+
+    def _schemes_naming(self, name: str) -> list[Scheme]:
+        return [group.scheme for group, matches in self._groups if matches(name)]
+
+    def _unlisted(self, module: Module) -> Obstacle | None:
+        """Judge a kept module that the skip list does not match."""
+        name, untargeted = module.name, self._support.untargeted
         if self._targets(module) is not False:
-            return Misreading(name, f"the skip list misses {name}, which is not FP8")
+            return Obstacle(Cause.SKIP_LIST, f"the skip list misses {name}, which is not FP8", name)
         if untargeted == "skipped":
             return None
         does = "raises on" if untargeted == "error" else "reads no targets, and so quantizes"
-        return Misreading(name, f"it {does} {name}, which is neither targeted nor ignored", True)
+        text = f"it {does} {name}, which is neither targeted nor ignored"
+        return Obstacle(Cause.MATCHING, text, name, silent=untargeted != "error")
 
     def _collides(self, module: Module) -> bool:
         """Return whether an FP8 module is matched only by valid entries for kept modules."""
@@ -211,8 +251,8 @@ class ConfigReader:
     @cached_property
     def _skips_by_other_entries(self) -> Skips:
         """The engine's matcher for only the entries that we would not write ourselves."""
-        ours = set(self._our_list(self._kept))
-        return self._support.skips([entry for entry in self._entries if entry not in ours])
+        usual = set(self._our_list(self._kept))
+        return self._support.skips([entry for entry in self._entries if entry not in usual])
 
     @cached_property
     def _targets(self) -> Skips:
@@ -220,10 +260,12 @@ class ConfigReader:
         return (lambda _: True) if targets is None else self._support.targets(targets)
 
     @cached_property
+    def _groups(self) -> list[tuple[Group, Callable[[str], bool]]]:
+        return [(group, exact_or_regex(group.targets)) for group in self._config.groups]
+
+    @cached_property
     def _kept(self) -> list[Tensor]:
-        tensors = self._model.tensors.values()
-        return [t for t in tensors if t.dtype not in ELEMENTS and not is_later_expert(t.name)]
+        return [t for name, t in self._model.tensors.items() if name not in self._model.schemes]
 
     def _our_list(self, kept: Sequence[Tensor]) -> Sequence[str]:
-        quantized = [t.name for t in self._model.quantized if not is_later_expert(t.name)]
-        return write_skip_list(kept, quantized, self._model.rules, self._config.format)
+        return write_skip_list(kept, self._model.schemes, self._model.rules, self._config.format)

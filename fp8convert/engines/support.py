@@ -4,49 +4,36 @@ checkpoint that it would write, and `verify` of one that exists.
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
-from functools import cached_property
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 from fp8convert.engines import barring
-from fp8convert.engines.engines import ENGINES, Engine, was_read
-from fp8convert.engines.evidence import FamilyRuns, LoadVerdict, Variant
+from fp8convert.engines.engines import ENGINES, HEAD, Engine, was_read, why_unread
+from fp8convert.engines.evidence import FamilyRuns, LoadVerdict
 from fp8convert.engines.limits import (
     NO_FP8_EXPERTS,
-    SPLIT_FOR_TRANSFORMERS,
+    Cause,
     Linear,
+    Obstacle,
     format_obstacles,
     is_misread_on_cpu,
     shape_obstacle,
 )
 from fp8convert.engines.matching import Module, skips_as_fastdeploy, skips_as_unfused
 from fp8convert.engines.skip_list import BuiltModule, ConfigReader, built_modules
+from fp8convert.engines.variants import Variant
 from fp8convert.formats import FORMATS
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
 from fp8convert.formats.config import QuantConfig
 from fp8convert.formats.fp8 import FP8
 from fp8convert.formats.modelopt import MODELOPT, SECOND_FILE
-from fp8convert.model.names import experts_module, is_later_expert, module_of, template_of
+from fp8convert.model.names import experts_module, module_of, template_of
 from fp8convert.model.patterns import BadRegex
+from fp8convert.model.weights import Parameter
 from fp8convert.quant.schemes import BLOCK_128, NVFP4, Block
-from fp8convert.storage.tensors import Tensor
 
 USUAL_SIZES = (1, 2, 4, 8)
-
-
-class Cause(Enum):
-    FORMAT = auto()  # the engine does not read this kind of checkpoint
-    SKIP_LIST = auto()  # the skip list or the targets are wrong
-    MATCHING = auto()  # they are right, but this engine misreads them
-    SHAPE = auto()
-
-
-class Obstacle(NamedTuple):
-    cause: Cause
-    text: str
-    tensor: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,15 +50,14 @@ class EngineVerdict:
 
 
 def why_unmodelled(model: Checkpoint) -> str | None:
-    """We model one scheme for the routed experts and one for the rest, in the main formats."""
-    if not (model.quantized and model.quant_config):
+    """Return why we cannot tell how engines read a quantized checkpoint's config, if so."""
+    if not (model.schemes and model.quant_config):
         return None
     format, (dense, routed) = model.quant_config.format, model.linear_schemes
     distinct = {scheme.plain for scheme in model.all_schemes}
-    if (
-        len(distinct) > max(len({scheme.plain for scheme in dense[:1] + routed[:1]}), 1)
-        or max(len(dense), len(routed)) > 1
-    ):
+    only_in_tables = distinct - {scheme.plain for scheme in (model.scheme, *dense, *routed)}
+    is_mix = max(len(dense), len(routed)) > 1
+    if only_in_tables or (is_mix and format not in (COMPRESSED_TENSORS, MODELOPT)):
         return "it has several schemes"
     if not any(format in engine.formats for engine in ENGINES.values()):
         return f"it is in the {format} format"
@@ -96,9 +82,9 @@ def contradicted_skips(model: Checkpoint) -> Iterator[tuple[str, str]]:
         skips_as_unfused if config.format in (FP8, COMPRESSED_TENSORS) else skips_as_fastdeploy
     )
     modules = [Module(module, (module,)) for module in map(module_of, model.linears)]
-    for label, one in lists.items():
+    for label, listed in lists.items():
         try:
-            found = next(filter(matcher(one.skipped or ()), modules), None)
+            found = next(filter(matcher(listed.skipped or ()), modules), None)
         except BadRegex as error:
             yield f"{label} has an entry that cannot be used: {error.text}.", modules[0].name
         else:
@@ -113,13 +99,29 @@ def untested_verdicts(named: Engine | None, reason: str) -> list[EngineVerdict]:
     ]
 
 
+def _with_sample_experts(model: Checkpoint) -> Checkpoint:
+    """Leave out each expert's tensor that only repeats one of an earlier expert in its layer."""
+    samples: dict[object, tuple[str, Parameter]] = {}
+    for name, parameter in model.parameters.items():
+        layer, _, rest = name.partition(".experts.")
+        index, _, part = rest.partition(".")
+        key: object = name
+        if index.isdecimal():
+            tensor, scales = parameter.tensor, parameter.scales
+            stored = scales and (scales.name.rpartition(".")[2], scales.dtype, scales.shape)
+            key = layer, part, tensor.dtype, tensor.shape, stored
+        if key not in samples or index == "0":
+            samples[key] = name, parameter
+    return replace(model, parameters=dict(samples.values()))
+
+
 class EngineSupport:
     """Check one checkpoint against each engine."""
 
     def __init__(self, model: Checkpoint, config: QuantConfig) -> None:
-        self.model, self._config = model, config
-        self._found: dict[str, list[Obstacle]] = {}
-        self._loads: dict[str, LoadVerdict] = {}
+        self.model, self._config = _with_sample_experts(model), config
+        self.runs = cache(lambda engine: FamilyRuns(engine, model.rules.architecture.model_type))
+        self.obstacles, self.loads = cache(self._obstacles), cache(self._loads)
 
     @classmethod
     def of(cls, model: Checkpoint) -> "EngineSupport | None":
@@ -138,63 +140,59 @@ class EngineSupport:
     @cached_property
     def _readers(self) -> dict[str, ConfigReader]:
         able = (engine for engine in ENGINES.values() if self._config.format in engine.formats)
-        return {one.name: ConfigReader(self.model, self._config, one) for one in able}
+        return {engine.name: ConfigReader(self.model, self._config, engine) for engine in able}
 
     @cached_property
     def _linears(self) -> list[Linear]:
         """One quantized weight of each kind."""
-        kinds: dict[object, Tensor] = {}
-        for tensor in sorted(self.model.quantized, key=lambda one: is_later_expert(one.name)):
-            scale = self.model.scales.get(tensor.name, tensor)
-            kinds.setdefault((template_of(scale.name), scale.dtype, tensor.shape), tensor)
-        linears = []
-        for tensor in kinds.values():
-            rows, cols = self.model.parameter(tensor).shape
-            linears.append(Linear(tensor.name, rows, cols, bool(experts_module(tensor.name))))
-        return linears
+        kinds: dict[object, Linear] = {}
+        for name, scheme in self.model.schemes.items():
+            parameter = self.model.parameters[name]
+            kind = template_of((parameter.scales or parameter.tensor).name), scheme, parameter.shape
+            kinds.setdefault(kind, Linear(name, *parameter.shape, bool(experts_module(name))))
+        return list(kinds.values())
 
-    def obstacles(self, engine: Engine) -> list[Obstacle]:
-        """Return what stops the engine from loading it on one GPU, according to its source."""
-        if engine.name not in self._found:
-            self._found[engine.name] = self._obstacles(engine)
-        return list(self._found[engine.name])
-
-    def _was_read(self, engine: Engine) -> bool:
-        model = self.model
-        return was_read(engine, self._config.format, model.all_schemes, bool(model.static_fp8))
-
-    def _is_barred(self, engine: Engine) -> bool:
-        return engine.name == "transformers" and barring.is_barred(self.model.config)
+    def _unread_part(self, engine: Engine) -> str | None:
+        """Return what the checkpoint has for which the engine's source was not read."""
+        model, setup = self.model, self.variant.setup
+        if was_read(engine, setup.format, model.all_schemes, setup.static_fp8):
+            if setup.is_uniform or not engine.families_by_source:
+                return None
+            return "a quantized head" if setup.schemes(HEAD) else "several schemes"
+        if setup.static_fp8:
+            return "static activations"
+        return "FP4" if model.has_fp4 else f"the {setup.format} format"
 
     def _obstacles(self, engine: Engine) -> list[Obstacle]:
-        if self._is_barred(engine):
+        """Return what stops the engine from loading it on one GPU, according to its source."""
+        setup = self.variant.setup
+        if setup.barred and engine.name == "transformers":
             return [Obstacle(Cause.FORMAT, barring.REASON)]
-        if not self._was_read(engine):
+        if self._unread_part(engine):
             return []
-        text = next(format_obstacles(engine, self.model, self._config, self._linears), None)
-        # The rules keep a family's experts in every format, though some runs load them.
-        if text and not (
-            text == NO_FP8_EXPERTS and self.runs(engine).of(self.variant).verdict == "yes"
-        ):
+        if text := why_unread(engine, setup.format, setup.uses):
             return [Obstacle(Cause.FORMAT, text)]
-        found = [
-            Obstacle(Cause.MATCHING if config_is_true else Cause.SKIP_LIST, text, name)
-            for name, text, config_is_true in self._readers[engine.name].misreadings(self._modules)
-        ]
-        if any(one.is_block and not engine.takes(one.block) for one in self.model.all_schemes):
+        first = next(format_obstacles(engine, self.model, self._config, self._linears), None)
+        # The rules keep a family's experts in every format, though some runs load them.
+        if first == NO_FP8_EXPERTS and self.runs(engine).of(self.variant).verdict == "yes":
+            first = None
+        if first:
+            return [first]
+        found = list(self._readers[engine.name].misreadings(self._modules))
+        if any(s.is_block and not engine.takes(s.block) for s in self.model.all_schemes):
             return [*found, Obstacle(Cause.SHAPE, f"it takes {engine.blocks}")]
         return [*found, *filter(None, [self.split_obstacle(engine, 1)])]
 
     def unlisted_towers(self) -> list[str]:
         """Return the kept linear layers of towers that no engine would find in the skip list."""
         rules, readers = self.model.rules, self._readers.values()
-        kept = (module for module, quantized, _ in self._modules if quantized is False)
+        kept = (built.module for built in self._modules if built.schemes == {None})
         towers = (m for m in kept if rules.in_tower(m.name))
         linears = (m for m in towers if not re.search("emb|norm|conv", m.name))
         return [m.name for m in linears if not any(reader.leaves_out(m) for reader in readers)]
 
     def split_obstacle(self, engine: Engine, size: int) -> Obstacle | None:
-        if not (engine.on_grid and self._was_read(engine)):
+        if not engine.on_grid or self._unread_part(engine):
             return None
         model, support = self.model.rules.architecture, engine.formats[self._config.format]
         heads, kv_heads = model.heads or size, model.kv_heads or size
@@ -216,11 +214,12 @@ class EngineSupport:
 
     def verdicts(self, named: Engine | None, sizes: Sequence[int]) -> list[EngineVerdict]:
         """Return the named engine's verdict, or every engine's if none is named."""
-        return [self.verdict(one, sizes) for one in ([named] if named else ENGINES.values())]
+        engines = [named] if named else ENGINES.values()
+        return [self.verdict(engine, sizes) for engine in engines]
 
     def verdict(self, engine: Engine, sizes: Iterable[int] = USUAL_SIZES) -> EngineVerdict:
         loads, flags = self.loads(engine), self._flags(engine)
-        if loads.verdict == "no" or not self._was_read(engine):
+        if loads.verdict == "no" or self._unread_part(engine):
             sizes = []
         elif not engine.on_grid:  # how transformers splits a model is not modelled
             sizes = [1]
@@ -238,34 +237,26 @@ class EngineSupport:
             command=f"{engine.serve} {flags}".strip() if can_serve else None,
         )
 
-    def runs(self, engine: Engine) -> FamilyRuns:
-        return FamilyRuns(engine, self.model.rules.architecture.model_type)
-
-    def loads(self, engine: Engine) -> LoadVerdict:
+    def _loads(self, engine: Engine) -> LoadVerdict:
         """Combine the family's recorded runs with checks of this model's shapes and skip list."""
-        if engine.name not in self._loads:
-            self._loads[engine.name] = self._find_verdict(engine)
-        return self._loads[engine.name]
-
-    def _find_verdict(self, engine: Engine) -> LoadVerdict:
-        if not self._was_read(engine):
-            what = "FP4" if self.model.has_fp4 else f"the {self._config.format} format"
-            what = "static activations" if self.model.static_fp8 else what
-            return LoadVerdict("untested", "none", f"its source was not read for {what}")
+        if part := self._unread_part(engine):
+            return LoadVerdict("untested", "none", f"its source was not read for {part}")
         runs = self.runs(engine)
         loads, obstacles = runs.of(self.variant), self.obstacles(engine)
         if obstacles:
-            cause, text, _ = obstacles[0]
-            # An engine that takes a module for the wrong precision casts its values, unscaled.
-            by_list = runs.exist and cause is Cause.MATCHING and "raises" not in text
-            silent = loads.silent or by_list or text == SPLIT_FOR_TRANSFORMERS
-            silent = silent and not self._is_barred(engine)
-            ran = loads.verdict == "no"
-            return LoadVerdict("no", "ran" if ran else "source", text, silent=silent)
-        if loads.silent:
+            cause, text, _, silent = obstacles[0]
+            # An engine casts the codes of a module that it takes for bf16, if it has the family.
+            silent = loads.silent or (silent and bool(runs.runs or cause is Cause.FORMAT))
+            silent = silent and text != barring.REASON
+            return LoadVerdict(
+                "no", "ran" if loads.verdict == "no" else "source", text, silent=silent
+            )
+        if loads.silent or loads.verdict not in ("yes", "partly") or not runs.version:
             return loads
-        if loads.verdict not in ("yes", "partly") or not runs.version:
-            return loads
+        return self._doubt(engine, loads) or loads
+
+    def _doubt(self, engine: Engine, loads: LoadVerdict) -> LoadVerdict | None:
+        """Return a lesser verdict if this model differs from the tiny one that loaded."""
         if name := self._readers[engine.name].first_unlisted():
             reason = f"the skip list lacks {name}, which it had in the runs of this family"
             return LoadVerdict("untested", "none", reason)
@@ -274,7 +265,7 @@ class EngineSupport:
             silent = self._config.format == FP8 and is_misread_on_cpu(self._in_blocks)
             reason = f"on a CPU it {'misreads' if silent else 'refuses'} {self.ragged}"
             return LoadVerdict("partly", evidence, reason, silent=silent)
-        return loads
+        return None
 
     @property
     def _in_blocks(self) -> list[tuple[Linear, Block]]:
@@ -290,11 +281,16 @@ class EngineSupport:
 
     def _flags(self, engine: Engine) -> str:
         files, schemes = self.model.listing.side_files, self.model.schemes
-        others = [one for one in self._linears if schemes[one.name].is_block]
-        others = [one for one in others if schemes[one.name].block != BLOCK_128]
+        others = [linear for linear, block in self._in_blocks if block != BLOCK_128]
+        shared = {scheme.plain for name, scheme in schemes.items() if ".shared_experts." in name}
+        routed = {scheme.plain for scheme in self.model.linear_schemes[1]}
         needs = {
             "other_blocks": bool(others),
-            "other_expert_blocks": any(one.routed for one in others),
+            "other_expert_blocks": any(linear.routed for linear in others),
+            # On a GPU, SGLang loads a shared expert as one more routed one, whatever its group.
+            "other_shared_experts": self._config.format == COMPRESSED_TENSORS
+            and bool(shared and routed)
+            and len(shared | routed) > 1,
             "static_kv": self._config.kv_cache == "static",
             "own_tokenizer": "tokenizer.json" not in files
             and any(re.fullmatch(r"tokenization\w*\.py", name) for name in files),

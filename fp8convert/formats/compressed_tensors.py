@@ -47,8 +47,8 @@ class CompressedTensorsFormat(Format):
         return Encoding(
             replace(scheme, divides=scheme.has_global_scale),
             codes="weight_packed" if scheme.element.packed else "weight",
-            global_scale="weight_global_scale" * scheme.has_global_scale,
-            input_scale=inputs * static_inputs,
+            global_scale="weight_global_scale" if scheme.has_global_scale else "",
+            input_scale=inputs if static_inputs else "",
             scalar=self.tensor_scale_shape,
         )
 
@@ -95,32 +95,30 @@ class CompressedTensorsFormat(Format):
         """Early llm-compressor wrote `frozen` and `naive-quantized` for the same files."""
         if (status := document.get("quantization_status")) not in ("compressed", "frozen"):
             yield f"the quantization_status '{status or ''}', where codes need 'compressed'"
-        for weights in (group["weights"] for group in document["config_groups"].values()):
+        groups = document["config_groups"].values()
+        for group in groups:
             for key, value in ("symmetric", True), ("dynamic", False):
-                if weights.get(key, value) is not value:
-                    yield f"weights with {key} set to {json.dumps(weights[key])}, unlike FP8's"
-        formats = (one.get("format") for one in (document, *document["config_groups"].values()))
+                if (found := group["weights"].get(key, value)) is not value:
+                    yield f"weights with {key} set to {json.dumps(found)}, unlike FP8's"
         known = (None, "naive-quantized", _FLOAT, _MIXED, *_OWN_FORMATS.values())
-        for format in formats:
-            if format not in known:
+        for place in document, *groups:
+            if (format := place.get("format")) not in known:
                 yield f"the format '{format}', which is not of FP8"
-        for group in document["config_groups"].values():
+        for group in groups:
             format = group.get("format") or document.get("format")
-            scheme = _scheme_of(group, format)
-            if scheme and format and (scheme.element.packed or "fp4" in str(format)):
-                if format in (_MIXED, _OWN_FORMATS.get(scheme.name)):
-                    continue
-                yield f"the format '{format}' for {scheme.name} weights"
+            if format and format != _MIXED and (scheme := _scheme_of(group, format)):
+                is_fp4 = scheme.element.packed or "fp4" in str(format)
+                if is_fp4 and format != _OWN_FORMATS.get(scheme.name):
+                    yield f"the format '{format}' for {scheme.name} weights"
 
-    def retargeted(self, theirs: Document, ours: Document) -> Document:
-        """Merge their groups into one for all linears. Use ours if more than targets differ."""
-        groups = {
-            name: group | {"targets": [_EVERY_LINEAR]}
-            for name, group in theirs["config_groups"].items()
-        }
-        (name, first), *others = groups.items()
-        alike = all(group == first for _, group in others)
-        return {"config_groups": {name: first} if alike else ours["config_groups"]}
+    def retargeted(self, theirs: Document, output: Document) -> Document:
+        """Keep their first group, with our targets, if their groups differ only in targets."""
+        (name, first), *others = theirs["config_groups"].items()
+        usual, *further = output["config_groups"].values()
+        targets = {"targets": usual["targets"]}
+        if further or any(group | targets != first | targets for _, group in others):
+            return {key: output[key] for key in ("config_groups", "format")}
+        return {"config_groups": {name: first | targets}}
 
 
 def _write_group(group: Group) -> Document:
@@ -142,7 +140,7 @@ def _write_group(group: Group) -> Document:
     elif group.activations == STATIC:
         inputs |= {"strategy": "tensor", "dynamic": False}
     return {
-        "targets": [*[_EVERY_LINEAR] * group.every_linear, *group.targets],
+        "targets": [_EVERY_LINEAR, *group.targets] if group.every_linear else [*group.targets],
         "format": _OWN_FORMATS.get(scheme.name, _FLOAT),
         "weights": element | weights | {"dynamic": False},
         "input_activations": None if group.activations == UNQUANTIZED else inputs,

@@ -97,8 +97,8 @@ class Format(ABC):
         """Return how it stores a weight. The default is ModelOpt's way."""
         return Encoding(
             scheme,
-            global_scale="weight_scale_2" * scheme.has_global_scale,
-            input_scale="input_scale" * static_inputs,
+            global_scale="weight_scale_2" if scheme.has_global_scale else "",
+            input_scale="input_scale" if static_inputs else "",
             scalar=self.tensor_scale_shape,
         )
 
@@ -128,15 +128,15 @@ class Format(ABC):
         """Yield the values that loaders refuse, in a document that `read` has accepted."""
         return iter(())
 
-    def retargeted(self, theirs: Document, ours: Document) -> Document:
+    def retargeted(self, theirs: Document, output: Document) -> Document:
         """Return the changes, besides the skip list, that `theirs` needs to cover our weights."""
         return {}
 
 
 def scheme_for(element: str, block: Block | None, exponents: bool = False) -> Scheme | None:
     """Return the scheme with these blocks. `exponents` says that scales are e8m0 bytes."""
-    own = (one for one in SCHEMES.values() if (one.element.name, one.block) == (element, block))
-    found = next((one for one in own if exponents or one.name != "mx"), None)
+    alike = (s for s in SCHEMES.values() if (s.element.name, s.block) == (element, block))
+    found = next((scheme for scheme in alike if exponents or scheme.name != "mx"), None)
     return found or (BLOCK_FP8.with_block(block) if block and element == E4M3.name else None)
 
 

@@ -67,15 +67,15 @@ class ModelOptFormat(Format):
         targets = defaultdict[str, list[str]](list)
         if algo == _MIXED and isinstance(layers, dict):
             for module, entry in layers.items():
-                own = entry.get("quant_algo") if isinstance(entry, dict) else None
-                targets[str(own).upper()].append(module)
+                name = entry.get("quant_algo") if isinstance(entry, dict) else None
+                targets[str(name).upper()].append(module)
         else:
             targets["W4A16_NVFP4" if algo == "NVFP4" and _weights_only(document) else algo] = []
         if not targets or targets.keys() - _ALGOS.keys():
             return None
         groups = tuple(
-            Group(SCHEMES[_ALGOS[own][0]], tuple(modules), not modules, _ALGOS[own][1])
-            for own, modules in targets.items()
+            Group(SCHEMES[_ALGOS[name][0]], tuple(modules), not modules, _ALGOS[name][1])
+            for name, modules in targets.items()
         )
         lists = (names_in(document.get(key)) for key in self.skip_keys)
         static = document.get("kv_cache_quant_algo") or document.get("kv_cache_scheme")
@@ -130,8 +130,8 @@ class ModelOptFormat(Format):
                 yield f"the group_size {size}, where NVFP4 has {NVFP4.block.cols}"
                 return
 
-    def retargeted(self, theirs: Document, ours: Document) -> Document:
-        return {key: ours[key] for key in ("quant_algo", "quantized_layers") if key in ours}
+    def retargeted(self, theirs: Document, output: Document) -> Document:
+        return {key: output[key] for key in ("quant_algo", "quantized_layers") if key in output}
 
 
 def flattened(document: Document) -> Document:

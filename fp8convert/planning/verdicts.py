@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from fp8convert.engines.engines import ENGINES, Engine, reads
-from fp8convert.engines.evidence import NAMED_TARGETS, Run
-from fp8convert.engines.limits import kv_cache_obstacles
+from fp8convert.engines.engines import BF16, ENGINES, Engine, reads
+from fp8convert.engines.limits import Cause
 from fp8convert.engines.rulings import failing, flags_for, misreaders
-from fp8convert.engines.support import Cause, EngineSupport
+from fp8convert.engines.support import EngineSupport
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
 from fp8convert.messages import Note
@@ -50,10 +49,10 @@ def _check_default(support: EngineSupport, conversion: Conversion, inputs: Input
         return
     by_matching = any(_cause(support, engine) is Cause.MATCHING for engine in engines)
     steps = ["For all engines, keep both modules."] if by_matching else []
-    for engine in (engine for engine in ENGINES.values() if support.runs(engine).exist):
+    for engine in (engine for engine in ENGINES.values() if support.runs(engine).runs):
         with suppress(Fp8ConvertError):
             steps.append(_advice_for(engine, conversion.settings.request, inputs))
-    steps.append(f"To write it all the same, add --format {support.variant.format}.")
+    steps.append(f"To write it all the same, add --format {support.variant.setup.format}.")
     raise Fp8ConvertError(f"No output suits every engine: {cause}. {' '.join(steps)}")
 
 
@@ -99,13 +98,13 @@ def _check_named_engine(support: EngineSupport, settings: Settings) -> None:
 
 
 def _step_for(support: EngineSupport, engine: Engine, settings: Settings) -> str | None:
-    cause, reason = _cause(support, engine), support.loads(engine).reason
-    if reason == next(kv_cache_obstacles(engine, support.model), None):
+    cause = _cause(support, engine)
+    if cause is Cause.KV_CACHE:
         return "Give it other scales with --kv-cache static and --kv-text"
-    if reason and "KV cache" in reason and settings.request.kv_cache:
+    if support.loads(engine).of_cache and settings.request.kv_cache:
         return "Convert it without the KV cache's options"
     if cause in (Cause.SKIP_LIST, Cause.MATCHING):
-        if NAMED_TARGETS in support.variant.details:
+        if support.variant.setup.named_targets:
             return "--like copies the reference's targets, so use --keep in its place"
         return "Keep or quantize both modules"
     if support.loads(engine).verdict == "untested":
@@ -132,7 +131,8 @@ def _engine_notes(support: EngineSupport, settings: Settings) -> Iterator[Note]:
         if wrong and (matters or (engine is settings.reader.target and loads.verdict == "no")):
             does = _MISREADS if loads.silent else _REFUSES
             text = f"{engine.name} {does[loads.verdict]} the output: {loads.reason}."
-            if cause in (None, Cause.FORMAT) and (step := _suggestion(support, engine, settings)):
+            by_choices = by_list or cause is Cause.SHAPE
+            if not by_choices and (step := _suggestion(support, engine, settings)):
                 text += f" {step}."
             yield Note(text, warning=settings.reader.engine in (None, engine))
         elif engine is settings.reader.engine and loads.verdict == "untested":
@@ -147,11 +147,11 @@ def _cause(support: EngineSupport, engine: Engine) -> Cause | None:
 
 
 def _suggestion(support: EngineSupport, engine: Engine, settings: Settings) -> str | None:
-    run = support.runs(engine).nearest_right(support.variant)
+    current = support.variant.setup
+    run = support.runs(engine).nearest_right(current)
     if not run or not (flags := flags_for(support, engine)):
         return None
-    current = Run.of(support.variant.base)
-    if run.scheme != current.scheme == "block" and settings.main.why:
+    if run.label != current.label == "block" and settings.main.why:
         flags += " --block auto"
-    cost = ", with the experts in bf16" if run.kept_experts and not current.kept_experts else ""
+    cost = ", with the experts in bf16" if run.experts == BF16 != current.experts else ""
     return f"For it{cost}, convert with {flags}"

@@ -47,8 +47,7 @@ def test_each_weight_is_read_by_its_own_group_as_the_library_reads_it(mixed, tmp
         theirs = their_dequantize(stored[f"{name}.weight"], scales, args=scheme)
         assert torch.equal(ours[f"{name}.weight"], theirs.bfloat16())
     result = verify(mixed, source=tmp_path / "src")
-    assert (result.ok, result.engines) == (True, ())
-    assert "several schemes" in " ".join(result.unchecked)
+    assert (result.ok, result.findings) == (True, ())
 
 
 def test_it_is_requantized_to_one_scheme_and_followed_in_all(mixed, tmp_path, dst):

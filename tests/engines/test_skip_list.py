@@ -96,7 +96,10 @@ def test_a_module_that_is_neither_targeted_nor_ignored_stops_only_some_engines(m
     refused = verify(folder, engine="sglang")
     assert (refused.ok, "neither targeted nor ignored" in refused.findings[0].text) == (False, True)
     listed = targeting([MLP], ignore=quantization_of(models[1])["ignore"])
-    assert verify(edited(models[1], tmp_path / "listed", listed), engine="sglang").engines[0].loads
+    [row] = verify(edited(models[1], tmp_path / "listed", listed), engine="sglang").engines
+    assert (row.verdict, "from a group that targets Linear" in row.reason) == ("no", True)
+    convert(models[0], rows := tmp_path / "rows", format=CT, scheme="channel", keep="self_attn")
+    assert verify(edited(rows, tmp_path / "named", listed), engine="sglang").engines[0].loads
 
 
 @pytest.mark.parametrize(("keep", "fault"), [("self_attn", None), ("mlp", "no group")])

@@ -9,7 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fp8convert import Fp8ConvertError, convert, plan, quantize_named, verify
-from fp8convert.engines.evidence import BARRED, DEQUANTIZING, is_silent, stored
+from fp8convert.engines.engines import ENGINES
+from fp8convert.engines.evidence import FamilyRuns, stored
 from fp8convert.storage.documents import CONFIG, STAGING
 from tests.checkpoints import contents, decoder, gaussian, load, read_json, save
 from tests.cli.process import run
@@ -29,26 +30,26 @@ def loaded_by_transformers(folder):
     return model
 
 
-def test_the_evidence_shows_no_misread_default_but_those_that_are_refused():
-    misread = set()
+def default_runs(engine):
     for family, entry in stored()["families"].items():
-        runs = (
-            entry.get(engine + path)
-            for engine in stored()["engines"]
-            for path in ("", DEQUANTIZING)
-        )
-        if any(isinstance(run, dict) and is_silent(run.get(entry["default"])) for run in runs):
-            misread.add(family)
+        runs = FamilyRuns(ENGINES[engine], family).runs
+        for setup in (setup for setup in runs if str(setup) == entry["default"]):
+            yield family, setup, runs
+
+
+def test_the_evidence_shows_no_misread_default_but_those_that_are_refused():
+    defaults = (found for engine in stored()["engines"] for found in default_runs(engine))
+    misread = {family for family, setup, runs in defaults if runs[setup].silent_fault}
     assert sorted(misread) == sorted(REFUSED_BY_DEFAULT)
 
 
 def test_transformers_is_barred_only_from_what_it_would_misread():
-    for family, entry in stored()["families"].items():
-        if (default := entry.get("default") or "").endswith(BARRED):
-            plain = default.removesuffix(f", {BARRED}")
-            runs = (entry.get("transformers" + path, {}) for path in ("", DEQUANTIZING))
-            assert any(is_silent(run.get(plain)) for run in runs), family
-            assert "The transformers file in the config" in entry["transformers"][default], family
+    barred = {f: (setup, runs) for f, setup, runs in default_runs("transformers") if setup.barred}
+    entries = stored()["families"].items()
+    assert list(barred) == [f for f, entry in entries if "barring" in (entry.get("default") or "")]
+    for family, (setup, runs) in barred.items():
+        assert runs[setup._replace(barred=False)].silent_fault, family
+        assert "The transformers file in the config" in runs[setup].fault.text, family
 
 
 def test_llama_gets_what_sglang_gets_and_a_stream_follows(tmp_path, dst):

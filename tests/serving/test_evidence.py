@@ -39,7 +39,9 @@ def test_fused_weights_off_the_grid_are_refused_or_silently_misread(ask, engine,
         "load", source=source, outputs=[(dst, (128, 128), False), (fitting, (64, 64), False)]
     )
     ragged, right = (fault_of(one["gpu"], found["source"]) for one in found["outputs"])
-    assert {"vllm": "wrong values into self_attn.qkv_proj", "sglang": "raises"}[engine] in ragged
+    assert {"vllm": "wrong values into self_attn.qkv_proj", "sglang": "raises"}[
+        engine
+    ] in ragged.text
     assert right is None
     assert not verify(dst, engine=engine).ok
     assert plan(source, engine=engine).engines[0].loads

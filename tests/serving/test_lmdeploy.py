@@ -24,7 +24,8 @@ def converted(source, folder, **options):
 
 def fault_in(ask, source, folder, static=None):
     found = ask("load", source=source, outputs=[(folder, None, static)])
-    return fault_of(found["outputs"][0]["gpu"], found["source"])
+    fault = fault_of(found["outputs"][0]["gpu"], found["source"])
+    return fault and fault.text
 
 
 @pytest.mark.parametrize("module", ["self_attn.k_proj", "mlp.experts.2.up_proj"])

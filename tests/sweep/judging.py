@@ -4,7 +4,7 @@ import re
 import struct
 import zlib
 
-from fp8convert.engines.evidence import DROPS_CACHE_SCALES
+from fp8convert.engines.evidence import Fault
 from fp8convert.model.names import kind_of
 from tests.serving.inside.values import UNLOADED
 
@@ -36,7 +36,7 @@ def can_be_judged(name, found, source):
 def fault_of(found, source):
     """None if it is right."""
     if "error" in found:
-        return f"it raises {shortened(found['error'])}"
+        return _fault(f"it raises {shortened(found['error'])}")
     ours, theirs = found["values"], source["values"]
     wrong = [name for name in theirs if ours.get(name) != theirs[name]]
     added = [name for name in ours if name not in theirs]
@@ -47,12 +47,17 @@ def fault_of(found, source):
     # SGLang gives MXFP4 experts a bias of zeros if the model has none.
     wrong += [name for name in added if ours[name] == UNLOADED and "weight_bias" not in name]
     if wrong:
-        return f"it loads wrong values into {kind_of(wrong[0])}, and raises nothing"
+        return _fault(f"it loads wrong values into {kind_of(wrong[0])}, and raises nothing", True)
     if "after" in found and "after" not in source:
-        return f"after loading, it raises {shortened(found['after'])}"
+        return _fault(f"after loading, it raises {shortened(found['after'])}")
     if found.get("logit_error", 0) > MOST_LOGIT_ERROR:
-        return "it loads the right values, but computes wrong logits from them"
+        return _fault("it loads the right values, but computes wrong logits from them", True)
     return None
+
+
+def _fault(text, silent=False):
+    """Only the engine's own words say where it failed."""
+    return Fault(text, silent, "experts" if "experts" in text else None)
 
 
 def cache_fault_of(found):
@@ -60,7 +65,9 @@ def cache_fault_of(found):
     scales = [
         digest for name, digest in found["values"].items() if re.search(r"\.[kv]_scale$", name)
     ]
-    return None if scales and all(map(_KV_SCALE.fullmatch, scales)) else DROPS_CACHE_SCALES
+    if scales and all(map(_KV_SCALE.fullmatch, scales)):
+        return None
+    return Fault("it drops the scales of the KV cache, and raises nothing", True, "cache")
 
 
 def shortened(error):

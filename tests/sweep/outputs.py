@@ -11,7 +11,7 @@ from fp8convert import Fp8ConvertError
 from fp8convert.commands.request import parse_request
 from fp8convert.engines import evidence
 from fp8convert.engines.engines import ENGINES
-from fp8convert.engines.evidence import SOME_KEPT, Variant
+from fp8convert.engines.variants import Setup, Variant
 from fp8convert.evaluate import calibration
 from fp8convert.formats.checkpoint import read_checkpoint
 from fp8convert.model.names import module_of, precision_group
@@ -57,6 +57,7 @@ _PATCHING = Lock()  # the engines' threads share the module
 
 class Output(NamedTuple):
     name: str  # in the evidence
+    setup: Setup
     options: dict
     variant: Variant
     block: tuple | None
@@ -72,12 +73,12 @@ def outputs_of(source, family, engine, fp4=False):
         usual = [{"scheme": "tensor"}]
     renames = family in ENGINES[engine].formats["fp8"].renames_for.split()
 
-    def add(options, name=None):
+    def add(options, setup=None):
         with suppress(Fp8ConvertError):  # the family or the format does not have that
             conversion = _planned(source, options)
             # With no support, no verdict would rest on the run. FP4 needs the model that it holds.
             if conversion.support and conversion.output.has_fp4 == fp4:
-                output = _output(conversion, options, name)
+                output = _output(conversion, options, setup)
                 return conversion if found.setdefault(output.name, output) is output else None
         return None
 
@@ -87,7 +88,8 @@ def outputs_of(source, family, engine, fp4=False):
             for named in None, engine, *["transformers"] * (renames and choice in _STATIC):
                 options = choice | {"format": format, "engine": named}
                 if (conversion := add(options)) and choice is usual[0] and not (fp4 or named):
-                    add(options | {"keep": _all_but_one(conversion)}, f"{format} {SOME_KEPT}")
+                    keep = _all_but_one(conversion)
+                    add(options | {"keep": keep}, Setup(format, layers_kept=True))
                     if family in WITH_DENSE_KIN:
                         add(options | {"keep": WITH_DENSE_KIN[family]})
         if not {"scale_dtype"} & choice.keys():
@@ -101,8 +103,8 @@ def outputs_of(source, family, engine, fp4=False):
 
 def way_back_of(default):
     """The default output, which is then dequantized."""
-    output = _output(default, {}, WAY_BACK)
-    return output._replace(digest=f"{output.digest}-back", block=None)
+    output = _output(default, {})
+    return output._replace(name=WAY_BACK, digest=f"{output.digest}-back", block=None)
 
 
 def default_of(source):
@@ -133,7 +135,7 @@ def _planned(source, options):
         return judged(plan_conversion(parse_request(options), inputs), inputs)
 
 
-def _output(conversion, options, name=None):
+def _output(conversion, options, setup=None):
     digest = hashlib.sha256()
     for file in conversion.plan.files:
         if file.name.endswith((".safetensors", "config.json")):
@@ -141,7 +143,8 @@ def _output(conversion, options, name=None):
     scheme, variant = conversion.settings.main.scheme, conversion.support.variant
     sides = None if scheme.name == "tensor" else tuple(scheme.block)
     return Output(
-        name or variant.name,
+        str(setup or variant.setup),
+        setup or variant.setup,
         options,
         variant,
         sides,

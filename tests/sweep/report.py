@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 
-from fp8convert.engines.evidence import DEQUANTIZING, FILE, SOME_KEPT, stored
+from fp8convert.engines.evidence import DEQUANTIZING, FILE, setup_named, stored
 from fp8convert.model.families import built_in, defaults_of
 from tests.serving.engine import ROOT
 
@@ -23,19 +23,37 @@ def digest_of_rules(family):
     ).hexdigest()[:8]
 
 
+def record_of(value):
+    """A setup or a fault, without the fields that have their defaults."""
+    defaults = value._field_defaults
+    return {key: field for key, field in value._asdict().items() if field != defaults.get(key)}
+
+
 def update(versions, lanes, unbuilt):
     """Families that were not swept keep their entries, unless an engine's version is new."""
     swept = {family: {"no tiny model": reason} for family, reason in unbuilt.items()}
+    setups = dict(stored()["setups"])
     for family, entry in (item for lane in lanes for item in lane.items()):
+        setups |= entry.pop("setups")
         merged = swept.setdefault(family, {"rules": digest_of_rules(family)})
         kinds = {key: sorted({*merged.get(key, ()), *entry[key]}) for key in ("quantized", "kept")}
         merged |= entry | kinds
     families = (stored()["families"] if stored()["engines"] == versions else {}) | swept
-    lines = (f'"{name}": {json.dumps(families[name], sort_keys=True)}' for name in sorted(families))
-    head = f'{{"engines": {json.dumps(versions)}, "families": {{\n'
-    FILE.write_text(head + ",\n".join(lines) + "\n}}\n")
-    print(counts := table(json.loads(FILE.read_bytes())))
+    write(versions, setups, families)
+    print(counts := table(stored()))
     PAGE.write_text(_TABLE.sub(counts, PAGE.read_text()))
+
+
+def write(versions, setups, families):
+    def lines(entries):
+        rows = (
+            f'"{name}": {json.dumps(entries[name], sort_keys=True)}' for name in sorted(entries)
+        )
+        return "{\n" + ",\n".join(rows) + "\n}"
+
+    tables = f'"setups": {lines(setups)}, "families": {lines(families)}'
+    FILE.write_text(f'{{"engines": {json.dumps(versions)}, {tables}}}\n')
+    stored.cache_clear()
 
 
 def table(evidence):
@@ -57,5 +75,5 @@ def outcome(entry, engine, path=""):
     faults = (
         entry.get(engine + path, {}) if path else {n for n in results if results[n] is not True}
     )
-    right = [name for name in results if name not in faults and SOME_KEPT not in name]
+    right = [name for name in results if name not in faults and not setup_named(name).layers_kept]
     return _OUTCOMES[0 if entry["default"] in right else 1 if right else 2]

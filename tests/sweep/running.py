@@ -22,6 +22,7 @@ from tests.sweep.outputs import (
     without_calibration,
     without_evidence,
 )
+from tests.sweep.report import record_of
 from tests.sweep.tiny import for_fp4
 
 
@@ -32,7 +33,8 @@ def results_of(ask, engine, family, folder, store):
     answers = _answers(ask, folder, outputs, store)
     whole = [output.variant for output in outputs if "keep" not in output.options]
     entry = {
-        "default": default and default.support.variant.name,
+        "default": default and str(default.support.variant.setup),
+        "setups": {},
         "class": outputs[0].variant.model_class if outputs else None,
         "quantized": {kind for variant in whole for kind in variant.quantized},
         "kept": {kind for variant in whole for kind in variant.kept},
@@ -70,11 +72,12 @@ def _judge(entry, engine, outputs, answers):
         if "kv_cache" in output.options and engine != "transformers":  # which has no FP8 cache
             paths["gpu"] = paths["gpu"] or cache_fault_of(answers[output.digest]["gpu"])
         if output.name == WAY_BACK:
-            entry[WAY_BACK] = paths["gpu"] or True
+            entry[WAY_BACK] = paths["gpu"].text if paths["gpu"] else True
             continue
-        entry[engine][output.name] = paths["gpu"] or True
+        entry["setups"][output.name] = record_of(output.setup)
+        entry[engine][output.name] = record_of(paths["gpu"]) if paths["gpu"] else True
         if paths.get("cpu"):
-            entry.setdefault(engine + DEQUANTIZING, {})[output.name] = paths["cpu"]
+            entry.setdefault(engine + DEQUANTIZING, {})[output.name] = record_of(paths["cpu"])
 
 
 def _answers(ask, folder, outputs, store):

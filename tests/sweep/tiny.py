@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from transformers.models.auto import modeling_auto
 
 from fp8convert import plan
+from fp8convert.engines.targets import is_head
 from tests.sweep.shrinking import shrunk
 
 
@@ -82,9 +83,9 @@ def exact_in_fp4(shape):
     return values * scales.repeat_interleave(32, -1)[..., :cols]
 
 
-def for_fp4(folder):
-    """The model in `folder` again, with linear layers that FP4 holds exactly."""
-    if not (twin := folder.with_name(f"{folder.name}-fp4")).exists():
+def for_fp4(folder, head=False):
+    """The model in `folder` again, with linear layers that FP4 holds exactly, and such a head."""
+    if not (twin := folder.with_name(f"{folder.name}-{'head' if head else 'fp4'}")).exists():
         torch.manual_seed(0)
         shutil.copytree(
             folder, partial := folder.with_name(f"{twin.name}.part"), dirs_exist_ok=True
@@ -94,7 +95,8 @@ def for_fp4(folder):
         if "gpt_oss" in folder.name:  # whose experts are quantized only in its own format
             plans.append(plan(folder, format="mxfp4", experts="mxfp4"))
         linears = {t.name for one in plans for t in one.tensors if t.action == "quantize"}
-        for name in linears & tensors.keys():
+        linears.update(filter(is_head, tensors) if head else ())
+        for name in sorted(linears & tensors.keys()):
             # Llama 4 and gpt-oss store their experts as [E, in, out].
             turned = tensors[name].ndim == 3 and re.search("llama4|gpt_oss", folder.name)
             values = exact_in_fp4((tensors[name].mT if turned else tensors[name]).shape)

@@ -53,7 +53,7 @@ class Loader:
             for name, size in source.side_files.items():
                 if _FOR_PROCESSORS.fullmatch(name) and size <= MAX_DOCUMENT_BYTES:
                     (folder / name).write_bytes(source.files.head(name, size))
-            Path(scratch, HEADERS).write_text(json.dumps([one[:3] for one in source.tensors]))
+            Path(scratch, HEADERS).write_text(json.dumps([t[:3] for t in source.tensors]))
             output = self._run(scratch)
             if not Path(scratch, ANSWER).exists():
                 last = output.strip().rpartition("\n")[2][:300]

@@ -50,7 +50,7 @@ def _model_class() -> tuple[Any, Any]:
             CHECKPOINT, trust_remote_code=False, **_OWN_CODE
         )
         named = (getattr(transformers, name, None) for name in config.architectures or ())
-        fitting = (one for one in named if getattr(one, "config_class", None) is type(config))
+        fitting = (cls for cls in named if getattr(cls, "config_class", None) is type(config))
         builder: Any = next(fitting, None) or (
             transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
             or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]

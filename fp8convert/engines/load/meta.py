@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import _TYPES
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 Headers = Sequence[tuple[str, str, list[int]]]  # each tensor's name, dtype and shape
 
@@ -84,11 +85,11 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.is_view:
             return op(*args, **kwargs)
-        flat = (one for arg in args for one in (arg if isinstance(arg, list) else [arg]))
-        inputs = [one for one in flat if isinstance(one, torch.Tensor) and one.is_meta]
-        names = frozenset[str]().union(*(self._names.get(_storage(one), ()) for one in inputs))
-        for one in inputs:
-            self._read[_storage(one)] += one.numel()
+        inputs = [arg for arg in tree_leaves(args) if isinstance(arg, torch.Tensor) and arg.is_meta]
+        names = frozenset[str]()
+        for tensor in inputs:
+            names |= self._names.get(_storage(tensor), frozenset())
+            self._read[_storage(tensor)] += tensor.numel()
         if op in (_aten.copy_.default, _aten.fill_.Tensor, _aten.fill_.Scalar, _aten.zero_.default):
             if op is _aten.copy_.default:
                 args[1].expand(args[0].shape)  # raises as the copy would
