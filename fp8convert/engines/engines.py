@@ -22,6 +22,7 @@ from fp8convert.engines.matching import (
     skips_as_vllm,
     skips_as_vllm_modelopt,
 )
+from fp8convert.engines.targets import HEAD
 from fp8convert.formats import FORMATS
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
@@ -32,11 +33,11 @@ from fp8convert.formats.modelopt import MODELOPT
 from fp8convert.formats.vendors import GPT_OSS
 from fp8convert.quant.schemes import BLOCK_128, SCHEMES, TENSOR, Block, Scheme
 
-DENSE, EXPERTS, HEAD = "dense", "experts", "head"
+DENSE, EXPERTS = "dense", "experts"
 BF16 = "bf16"
 
 
-class Use(NamedTuple):
+class SchemeUse(NamedTuple):
     """One way in which a checkpoint stores some of its weights."""
 
     place: str  # DENSE, EXPERTS (the routed ones) or HEAD
@@ -271,7 +272,7 @@ def reads(
     return scheme.name in support.schemes.split() + (support.experts_only.split() if routed else [])
 
 
-def why_unread(engine: Engine, format: str, uses: Collection[Use]) -> str | None:
+def why_unread(engine: Engine, format: str, uses: Collection[SchemeUse]) -> str | None:
     """Return why the engine loads no checkpoint in this format that has all of these, if so."""
     quantized = sorted(use for use in uses if use.scheme != BF16)
     has_groups = len({(use.scheme, use.activations) for use in quantized}) > 1

@@ -6,7 +6,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fp8convert.engines.engines import BF16, DENSE, EXPERTS, HEAD, Engine, Use
+from fp8convert.engines.engines import BF16, DENSE, EXPERTS, Engine, SchemeUse
+from fp8convert.engines.targets import HEAD
 from fp8convert.engines.variants import Setup, Variant
 from fp8convert.formats.fp8 import FP8
 from fp8convert.messages import some
@@ -60,7 +61,7 @@ def stored() -> Document:
 @cache
 def setup_named(name: str) -> Setup:
     setup = Setup(**stored()["setups"][name])
-    uses = tuple(Use(*use) for use in setup.uses)
+    uses = tuple(SchemeUse(*use) for use in setup.uses)
     return setup._replace(uses=uses, kept_for=tuple(setup.kept_for))
 
 
@@ -177,16 +178,14 @@ class FamilyRuns:
         return self._by_run(mixes[0], variant, "source")
 
     def _nearest(self, setup: Setup) -> Run | None:
-        setups = [setup, setup.base]
-        if setup.experts is None:  # a dense model, where the tiny one has experts
-            for other, run in self.runs.items():
-                as_dense = other._replace(uses=setup.uses, experts=None)
-                same = set(setup.uses) == {use for use in other.uses if use.place != EXPERTS}
-                if same and other.label == setup.label and as_dense == setup.base:
-                    setups += [other] if run.speaks_for_dense else []
-        elif setup.base == Setup(setup.format, (Use(DENSE, "block"),), BF16):  # as --keep leaves it
-            setups.append(Setup(setup.format, layers_kept=True))
-        return next(filter(None, map(self.runs.get, setups)), None)
+        if run := self.runs.get(setup) or self.runs.get(setup.base):
+            return run
+        if setup.base == Setup(setup.format, (SchemeUse(DENSE, "block"),), BF16):
+            return self._with_layers_kept(setup.format)  # the experts were kept by --keep
+        # A dense model, where the tiny one has experts.
+        runs = (run for run in self.runs.values() if run.setup.label == setup.label)
+        alike = (run for run in runs if run.setup.without_experts == setup.base)
+        return next((run for run in alike if run.speaks_for_dense), None)
 
     def _by_run(
         self, run: Run, variant: Variant, evidence: Literal["ran", "source"] = "ran"
@@ -248,7 +247,7 @@ def _differs_in_uses(other: Setup, setup: Setup) -> bool:
     return rest == setup.base and len(layouts) < 2 and not other.barred
 
 
-def _bears_on(run: Run, setup: Setup, loaded: set[Use]) -> bool:
+def _bears_on(run: Run, setup: Setup, loaded: set[SchemeUse]) -> bool:
     """Return whether `setup` has all that may have failed a run. `loaded` passed in other runs."""
     suspects = set(run.setup.uses) - loaded
     if not suspects:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from fp8convert.engines import barring
-from fp8convert.engines.engines import ENGINES, HEAD, Engine, was_read, why_unread
+from fp8convert.engines.engines import ENGINES, Engine, was_read, why_unread
 from fp8convert.engines.evidence import FamilyRuns, LoadVerdict
 from fp8convert.engines.limits import (
     NO_FP8_EXPERTS,
@@ -21,6 +21,7 @@ from fp8convert.engines.limits import (
 )
 from fp8convert.engines.matching import Module, skips_as_fastdeploy, skips_as_unfused
 from fp8convert.engines.skip_list import BuiltModule, ConfigReader, built_modules
+from fp8convert.engines.targets import HEAD
 from fp8convert.engines.variants import Variant
 from fp8convert.formats import FORMATS
 from fp8convert.formats.checkpoint import Checkpoint

@@ -13,11 +13,12 @@ from fp8convert.model.names import fused_module, in_order, is_table, replace_par
 from fp8convert.model.rules import Rules
 from fp8convert.quant.schemes import Scheme
 
+HEAD = "lm_head"
 _IN_LAYER = re.compile(r"(?:.*?\.)??(?P<stack>\w+)\.(?P<layer>\d+)\.(?P<rest>.+)")
 
 
 def is_head(name: str) -> bool:
-    return name.removesuffix(".weight").rpartition(".")[2] == "lm_head"
+    return name.removesuffix(".weight").rpartition(".")[2] == HEAD
 
 
 def config_groups(modules: Mapping[str, tuple[Scheme, str]], rules: Rules) -> tuple[Group, ...]:
@@ -72,7 +73,7 @@ def _targets(modules: Collection[str], others: Collection[str], rules: Rules) ->
     for name in (name for module in modules for name in _engines_names(module, rules)):
         place = _place_of(name)
         if is_head(name):
-            targets.add("re:.*lm_head$")
+            targets.add(f"re:.*{HEAD}$")
         elif _is_experts(name) and has_all_experts:
             targets.add(ROUTED_EXPERTS)
         elif place and place not in taken:

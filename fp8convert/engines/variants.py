@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fp8convert.engines.barring import is_barred
-from fp8convert.engines.engines import BF16, DENSE, EXPERTS, HEAD, Use
-from fp8convert.engines.targets import is_head
+from fp8convert.engines.engines import BF16, DENSE, EXPERTS, SchemeUse
+from fp8convert.engines.targets import HEAD, is_head
 from fp8convert.formats import FORMATS
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint
 from fp8convert.formats.config import DYNAMIC, STATIC, UNQUANTIZED, QuantConfig, names_in
@@ -20,7 +20,7 @@ class Setup(NamedTuple):
     """How a checkpoint is quantized. The evidence has a run of some setups for each family."""
 
     format: str
-    uses: tuple[Use, ...] = ()  # sorted
+    uses: tuple[SchemeUse, ...] = ()  # sorted
     experts: str | None = None  # split, out_in, in_out or bf16; None if the model has none
     kv_cache: str | None = None  # the kind of tensor that holds its static scales
     inverse: bool = False  # per-tensor scales are named weight_scale_inv
@@ -36,6 +36,11 @@ class Setup(NamedTuple):
     @property
     def base(self) -> "Setup":
         return self._replace(block=None, scale_dtype=None, named_targets=False, barred=False)
+
+    @property
+    def without_experts(self) -> "Setup":
+        uses = tuple(use for use in self.uses if use.place != EXPERTS)
+        return self._replace(uses=uses, experts=None)
 
     def schemes(self, place: str) -> list[str]:
         return sorted({use.scheme for use in self.uses if use.place == place})
@@ -144,14 +149,14 @@ def _setup_of(model: Checkpoint, config: QuantConfig, keeps_experts: bool) -> Se
     )
 
 
-def _uses(model: Checkpoint, config: QuantConfig, keeps_experts: bool) -> set[Use]:
+def _uses(model: Checkpoint, config: QuantConfig, keeps_experts: bool) -> set[SchemeUse]:
     uses = set()
     for name in model.linears or model.schemes:
         place = EXPERTS if experts_module(name) else HEAD if is_head(name) else DENSE
         group = config.group_of(module_of(name))
-        uses.add(Use(place, model.schemes[name].name, group.activations))
+        uses.add(SchemeUse(place, model.schemes[name].name, group.activations))
     if keeps_experts and model.has_fp4 and model.experts_layout:
-        uses.add(Use(EXPERTS, BF16, UNQUANTIZED))  # the runs with layers kept are of FP8
+        uses.add(SchemeUse(EXPERTS, BF16, UNQUANTIZED))  # the runs with layers kept are of FP8
     if len(uses) == 1 and not model.has_fp4:  # such a config is that of the dense layers too
         uses |= {use._replace(place=DENSE) for use in uses}
     return uses

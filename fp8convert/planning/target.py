@@ -1,15 +1,25 @@
 """Choose a format and blocks that engines load."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from fp8convert.engines.engines import ENGINES, reads, was_read
+from fp8convert.engines.engines import (
+    DENSE,
+    ENGINES,
+    EXPERTS,
+    SchemeUse,
+    reads,
+    was_read,
+    why_unread,
+)
 from fp8convert.engines.limits import Linear, in_parts, is_misread_on_cpu
-from fp8convert.engines.targets import is_head
+from fp8convert.engines.targets import HEAD, is_head
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats import FORMATS, has_static_form
 from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
+from fp8convert.formats.config import DYNAMIC, STATIC
 from fp8convert.formats.fp8 import FP8
 from fp8convert.formats.modelopt import MODELOPT
 from fp8convert.formats.vendors import GPT_OSS
@@ -199,7 +209,13 @@ class Formats:
 
     def _first_loading(self, uses: Sequence[Use]) -> str | None:
         e8m0 = _has_e8m0_scales(uses)
-        return next((name for name in self._allowed if self._loads(name, uses, e8m0)), None)
+        formats = [name for name in self._allowed if self._loads(name, uses, e8m0)]
+        # If no engine takes the head or the mix in any of them, the verdicts will say so.
+        wanted = list(_scheme_uses(uses))
+        whole = (
+            f for f in formats for engine in self._engines if not why_unread(engine, f, wanted)
+        )
+        return next(chain(whole, formats), None)
 
     def _loads(self, format: str, uses: Sequence[Use], e8m0: bool) -> bool:
         if _why_unwritable(format, uses):
@@ -250,6 +266,14 @@ class Formats:
             " ".join([*last, fp32] if e8m0 else last),
         )
         return options[0]
+
+
+def _scheme_uses(uses: Iterable[Use]) -> Iterator[SchemeUse]:
+    for group, routed, weights in uses:
+        activations = STATIC if group.calibrated else DYNAMIC
+        yield SchemeUse(EXPERTS if routed else DENSE, group.scheme.name, activations)
+        if any(is_head(weight.name) for weight in weights):
+            yield SchemeUse(HEAD, group.scheme.name, activations)
 
 
 def _why_unwritable(name: str, uses: Sequence[Use]) -> str | None:

@@ -4,8 +4,8 @@ import pytest
 import torch
 from compressed_tensors.utils.match import match_targets
 
-from fp8convert.engines.engines import DENSE, ENGINES, EXPERTS, HEAD, Use, why_unread
-from fp8convert.engines.targets import config_groups
+from fp8convert.engines.engines import DENSE, ENGINES, EXPERTS, SchemeUse, why_unread
+from fp8convert.engines.targets import HEAD, config_groups
 from fp8convert.formats import FORMATS
 from fp8convert.formats.config import DYNAMIC, ROUTED_EXPERTS
 from fp8convert.model.rules import Rules
@@ -84,11 +84,11 @@ def test_a_format_says_why_it_cannot_hold_a_mix(format, dense, experts, head, re
 @pytest.mark.parametrize(
     ("format", "uses", "readers"),
     [
-        (CT, [Use(DENSE, "block"), Use(HEAD, "channel")], "vllm sglang transformers"),
-        (CT, [Use(DENSE, "block"), Use(HEAD, "block")], "transformers"),
-        ("fp8", [Use(DENSE, "tensor"), Use(HEAD, "tensor")], "transformers"),
-        ("modelopt", [Use(DENSE, "channel")], "vllm sglang"),
-        ("modelopt", [Use(DENSE, "channel"), Use(EXPERTS, "nvfp4")], "vllm"),
+        (CT, [SchemeUse(DENSE, "block"), SchemeUse(HEAD, "channel")], "vllm sglang transformers"),
+        (CT, [SchemeUse(DENSE, "block"), SchemeUse(HEAD, "block")], "transformers"),
+        ("fp8", [SchemeUse(DENSE, "tensor"), SchemeUse(HEAD, "tensor")], "transformers"),
+        ("modelopt", [SchemeUse(DENSE, "channel")], "vllm sglang"),
+        ("modelopt", [SchemeUse(DENSE, "channel"), SchemeUse(EXPERTS, "nvfp4")], "vllm"),
     ],
 )
 def test_each_mix_has_its_readers(format, uses, readers):

@@ -53,6 +53,7 @@ def main():
             folders.append((family, folder := tiny.saved(family, work / "models")))
             if family in WITH_FP4:  # before the engines' threads, which would race to make it
                 tiny.for_fp4(folder)
+                tiny.for_fp4(folder, head=True)
         except Exception as error:
             unbuilt[family] = shortened(f"{type(error).__name__}: {' '.join(str(error).split())}")
     versions = {engine: version_of(engine) for engine in ENGINES}

@@ -2,6 +2,7 @@
 
 import hashlib
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
@@ -11,13 +12,14 @@ from fp8convert import Fp8ConvertError
 from fp8convert.commands.request import parse_request
 from fp8convert.engines import evidence
 from fp8convert.engines.engines import ENGINES
+from fp8convert.engines.targets import HEAD
 from fp8convert.engines.variants import Setup, Variant
 from fp8convert.evaluate import calibration
 from fp8convert.formats.checkpoint import read_checkpoint
 from fp8convert.model.names import module_of, precision_group
 from fp8convert.planning.planner import Inputs, plan_conversion
 from fp8convert.planning.verdicts import judged
-from tests.serving.inside.values import STATIC_SCALE
+from tests.serving.inside.values import MIXED, STATIC_SCALE
 
 MOST_USED = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma3", "gemma4", "phi3", "qwen2_5_vl", "qwen3_vl"),
@@ -51,6 +53,24 @@ _FP4 = [
         for rest in ({"block": "128x128"}, {"scheme": "bf16"})
     ),
 ]
+_NVFP4, _CHANNEL = {"scheme": "nvfp4"}, {"scheme": "channel"}
+_AS_RELEASED = [{"match": "layers.0", "scheme": "bf16"}, {"match": "*attn"} | _CHANNEL, _NVFP4]
+_MIXES = {
+    "fp8": [[{"match": "lm_head", "scheme": "block"}, {"scheme": "block"}]],
+    "compressed-tensors": [
+        # Blocks get the target `Linear`, so an engine must find all the rest by name.
+        [{"match": ["o_proj", "wo_b", "layers.1.*experts"], "scheme": "block"}, _CHANNEL],
+        [{"match": "layers.0"} | _CHANNEL, _NVFP4],
+        _AS_RELEASED,
+        [{"match": "lm_head"} | _NVFP4, _NVFP4],
+        [{"match": "lm_head"} | _CHANNEL, _CHANNEL],
+    ],
+    "modelopt": [
+        [{"match": "layers.0", "scheme": "mx"}, _NVFP4],
+        _AS_RELEASED,
+        [{"match": "lm_head"} | _NVFP4, *_AS_RELEASED],
+    ],
+}
 WAY_BACK = "dequantized"
 _PATCHING = Lock()  # the engines' threads share the module
 
@@ -98,6 +118,19 @@ def outputs_of(source, family, engine, fp4=False):
         add(_STATIC_KV)
     add({})
     add({"engine": engine})
+    return list(found.values())
+
+
+def mixes_of(source, engine):
+    """Each distinct one that has several dense schemes, several in its experts, or a head."""
+    found = {}
+    for format, mixes in _MIXES.items():
+        for groups, named in product(mixes, (None, engine)):
+            options = {"rules": {"groups": groups}, "format": format, "engine": named}
+            with suppress(Fp8ConvertError):
+                output = _output(_planned(source, options), options)._replace(block=MIXED)
+                if output.setup.is_mix or output.setup.schemes(HEAD):
+                    found.setdefault(output.name, output)
     return list(found.values())
 
 

@@ -17,6 +17,7 @@ from tests.sweep.outputs import (
     WAY_BACK,
     WITH_FP4,
     default_of,
+    mixes_of,
     outputs_of,
     way_back_of,
     without_calibration,
@@ -43,15 +44,17 @@ def results_of(ask, engine, family, folder, store):
         return entry | {engine: reason}
     entry[engine] = {}
     _judge(entry, engine, outputs, answers)
+
+    def judge_twin(twin, outputs):
+        answers = _answers(ask, twin, outputs, store.with_name(f"{twin.name}.json"))
+        _judge(entry, engine, outputs, answers)
+
     if family in WITH_FP4:
         twin = for_fp4(folder)
-        outputs = _outputs(twin, family, engine, default, fp4=True)
-        _judge(
-            entry,
-            engine,
-            outputs,
-            _answers(ask, twin, outputs, store.with_name(f"{twin.name}.json")),
-        )
+        judge_twin(twin, _outputs(twin, family, engine, default, fp4=True))
+    if family in WITH_FP4 and engine != "lmdeploy":  # which has only one scheme
+        twin = for_fp4(folder, head=True)
+        judge_twin(twin, mixes_of(read_listing(locate(twin)), engine))
     return entry
 
 
