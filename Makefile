@@ -42,7 +42,7 @@ engines: $(INSTALLED)
 
 sweep: $(INSTALLED)
 	$(MAKE) -j 2 $(ENGINES)
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.sweep $(FAMILIES)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tools.sweep $(FAMILIES)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -58,6 +58,6 @@ def dst(tmp_path):
 @pytest.fixture(scope="session")
 def tiny_source(tmp_path_factory):
     """Gives the folder of a family's tiny model, which tests share and must not change."""
-    from tests.sweep import tiny
+    from tools.sweep import tiny
 
     return partial(tiny.saved, models=tmp_path_factory.mktemp("tiny"))

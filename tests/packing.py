@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from tests.checkpoints import INDEX, gaussian, load, read_json, save
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])

@@ -30,7 +30,7 @@ from tests.checkpoints import (
 )
 from tests.models import add_tokenizer
 from tests.packing import RELEASES, release
-from tests.sweep.outputs import without_calibration
+from tools.sweep.outputs import without_calibration
 
 CALIBRATED = "ModelOpt FP8", "Quark FP8", "Mistral"
 DENSE_W4A4 = "ModelOpt NVFP4, in its second file alone", "Quark NVFP4"

@@ -7,8 +7,8 @@ import transformers
 from fp8convert import convert, dequantize, diff, verify
 from fp8convert.engines.evidence import stored
 from tests.checkpoints import edited, load, read_json
-from tests.sweep import tiny
-from tests.sweep.outputs import WAY_BACK
+from tools.sweep import tiny
+from tools.sweep.outputs import WAY_BACK
 
 FAMILIES = pytest.mark.parametrize("family", ["granitemoe", "llama4_text"])
 

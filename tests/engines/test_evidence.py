@@ -7,8 +7,8 @@ import pytest
 from fp8convert import Fp8ConvertError, convert, plan, verify
 from fp8convert.engines.evidence import stored
 from tests.checkpoints import CONFIG, UP, contents, decoder, edited, gaussian, quantization_of, save
-from tests.sweep import report, tiny
-from tests.sweep.outputs import MOST_USED
+from tools.sweep import report, tiny
+from tools.sweep.outputs import MOST_USED
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 from fp8convert import Fp8ConvertError, convert, verify
 from tests.checkpoints import edited
 from tests.cli.process import run
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 
 @pytest.fixture

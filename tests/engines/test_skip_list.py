@@ -12,7 +12,7 @@ from fp8convert.engines.engines import ENGINES
 from fp8convert.engines.matching import Module
 from tests.checkpoints import decoder, edited, gaussian, quantization_of, save
 from tests.models import tiny_model
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 MLP = "re:.*mlp.*_proj$"
 CT = "compressed-tensors"

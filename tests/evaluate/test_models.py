@@ -11,7 +11,7 @@ from fp8convert.formats.checkpoint import read_checkpoint
 from fp8convert.storage.cgroups import memory_limits
 from fp8convert.storage.sources import JoinedFiles, locate
 from tests.models import FAMILIES, tiny_model
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 IDS = torch.randint(3, 250, (2, 9), generator=torch.Generator().manual_seed(0))
 

@@ -10,7 +10,7 @@ import transformers
 from fp8convert import Fp8ConvertError, convert, diff, plan, verify
 from tests.checkpoints import assert_refused, edited, load, save
 from tests.models import tiny_model
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 
 @pytest.fixture(scope="module")

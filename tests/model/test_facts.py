@@ -9,9 +9,9 @@ import transformers
 from fp8convert.compare.configs import Effect, changes_between, differing
 from fp8convert.model.settings import BOOKKEEPING
 from fp8convert.storage.trainers.in_memory import RENAMED
-from tests.sweep import tiny
 from tools.facts.__main__ import DATA, probed
 from tools.facts.renaming import is_renamed
+from tools.sweep import tiny
 
 
 def built(config, whole=True):

@@ -10,7 +10,7 @@ from fp8convert.commands.sources import read_source
 from fp8convert.model.mending import without_mtp
 from tests.checkpoints import assert_refused, edited, gaussian, load, read_json, save
 from tests.models import tiny_model
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ from fp8convert.engines.evidence import FamilyRuns, stored
 from fp8convert.storage.documents import CONFIG, STAGING
 from tests.checkpoints import contents, decoder, gaussian, load, read_json, save
 from tests.cli.process import run
-from tests.sweep import tiny
-from tests.sweep.report import REFUSED_BY_DEFAULT
+from tools.sweep import tiny
+from tools.sweep.report import REFUSED_BY_DEFAULT
 
 LLAMA = {"model_type": "llama"}
 

@@ -23,7 +23,7 @@ from tests.checkpoints import (
     save,
 )
 from tests.models import add_tokenizer, tiny_model
-from tests.sweep.outputs import without_calibration
+from tools.sweep.outputs import without_calibration
 
 TEXT = "each layer sees inputs of its own size"
 LAYER = "model.layers.1"

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from fp8convert import convert, diff, verify
 from tests.checkpoints import CONFIG, assert_refused, decoder, gaussian, load, quantization_of, save
 from tests.models import add_tokenizer, tiny_model
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 ATTENTION = "model.layers.1.self_attn"
 SCALES = {

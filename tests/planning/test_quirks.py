@@ -6,7 +6,7 @@ import pytest
 
 from fp8convert import convert, dequantize, diff, plan, verify
 from tests.checkpoints import contents, edited, load, quantization_of, read_json
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from fp8convert import convert, dequantize, plan
 from tests.checkpoints import edited
 from tests.serving.inside.values import logit_error
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 BOTH = pytest.mark.parametrize("engine", ["vllm", "sglang"])
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

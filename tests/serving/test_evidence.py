@@ -7,9 +7,9 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 from fp8convert import convert, plan, verify
 from fp8convert.engines.evidence import stored
 from tests.serving.engine import version_of
-from tests.sweep import tiny
-from tests.sweep.judging import fault_of
-from tests.sweep.running import results_of
+from tools.sweep import tiny
+from tools.sweep.judging import fault_of
+from tools.sweep.running import results_of
 
 BOTH = pytest.mark.parametrize("engine", ["vllm", "sglang"])
 

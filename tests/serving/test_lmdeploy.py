@@ -4,9 +4,9 @@ import pytest
 
 from fp8convert import convert
 from tests.checkpoints import edited
-from tests.sweep import tiny
-from tests.sweep.judging import fault_of
-from tests.sweep.outputs import without_calibration, without_evidence
+from tools.sweep import tiny
+from tools.sweep.judging import fault_of
+from tools.sweep.outputs import without_calibration, without_evidence
 
 pytestmark = pytest.mark.parametrize("engine", ["lmdeploy"])
 

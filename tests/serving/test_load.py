@@ -10,7 +10,7 @@ from fp8convert import convert
 from tests.checkpoints import edited
 from tests.planning.releases import write_deepseek_v3
 from tests.serving.engine import environment, isolated, python_of, why_not
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 
 def verified(folder, engine="vllm"):

@@ -11,8 +11,8 @@ from fp8convert import convert, verify
 from tests.checkpoints import edited, read_json
 from tests.serving.inside.values import MIXED
 from tests.serving.test_answers import QUESTION, RIGHT, command_in_card, error_in
-from tests.sweep import tiny
-from tests.sweep.judging import fault_of
+from tools.sweep import tiny
+from tools.sweep.judging import fault_of
 
 CT = "compressed-tensors"
 KEPT = {"match": "layers.1.self_attn.o_proj", "scheme": "bf16"}

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from fp8convert import Fp8ConvertError, convert, in_buckets, quantize_named
 from tests.serving.test_answers import TOKENS
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 pytestmark = pytest.mark.parametrize("engine", ["sglang"])
 

@@ -11,7 +11,7 @@ from fp8convert.storage.sources import locate
 from tests.checkpoints import edited, load
 from tests.models import add_tokenizer
 from tests.serving.test_answers import BROKEN, RIGHT, error_in
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 VLLM = pytest.mark.parametrize("engine", ["vllm"])
 TOKENS = 1024

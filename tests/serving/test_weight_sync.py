@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from fp8convert import convert, in_buckets, quantize_named
 from tests.live.streams import with_lora
 from tests.serving.test_answers import TOKENS
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 

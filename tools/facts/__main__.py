@@ -10,11 +10,11 @@ import transformers
 
 import fp8convert.model
 from fp8convert.storage.trainers.in_memory import RENAMED
-from tests.sweep import tiny
 from tools.facts import renaming
 from tools.facts.configs import facts_of
 from tools.facts.layouts import layout_of
 from tools.facts.prefixes import prefixes_of
+from tools.sweep import tiny
 
 DATA = Path(fp8convert.model.__file__).parent
 

@@ -18,8 +18,8 @@ from fp8convert.model.decoder import modules_in, without_prefix
 from fp8convert.model.names import layer_of, template_of
 from fp8convert.model.rules import NESTED, Rules
 from fp8convert.model.settings import with_head_sizes
-from tests.sweep import tiny
 from tools.facts.fitting import formula_for, other_values
+from tools.sweep import tiny
 
 TIED, LAYERS = "tie_word_embeddings", "num_hidden_layers"
 _in_tower = Rules({}).in_tower

@@ -14,7 +14,7 @@ from transformers.core_model_loading import (
 )
 
 from fp8convert.model.prefixes import split_prefix
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 
 def prefixes_of(family):

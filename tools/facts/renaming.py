@@ -9,7 +9,7 @@ from transformers.models.auto import modeling_auto
 
 from fp8convert.model.rules import Rules, clean_name
 from fp8convert.storage.trainers.in_memory import as_saved
-from tests.sweep import tiny
+from tools.sweep import tiny
 
 CLASSES = {**modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES, **tiny.CLASSES}
 

@@ -1,4 +1,4 @@
-"""`python -m tests.sweep`: every family through every engine, into the package's evidence."""
+"""`python -m tools.sweep`: every family through every engine, into the package's evidence."""
 
 import argparse
 import tempfile
@@ -9,10 +9,10 @@ from pathlib import Path
 import transformers
 
 from tests.serving.engine import ROOT, started, version_of, why_not
-from tests.sweep import report, tiny
-from tests.sweep.judging import shortened
-from tests.sweep.outputs import WITH_FP4
-from tests.sweep.running import results_of
+from tools.sweep import report, tiny
+from tools.sweep.judging import shortened
+from tools.sweep.outputs import WITH_FP4
+from tools.sweep.running import results_of
 
 # With its two load paths and its forward pass, transformers takes as long as the others together.
 LANES = (
@@ -35,7 +35,7 @@ def sweep(engine, folders, store):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.sweep", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.sweep", description=__doc__)
     parser.add_argument("families", nargs="*", default=tiny.FAMILIES, help="by default, all")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "sweep", help="its store")
     given = parser.parse_args()

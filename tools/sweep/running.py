@@ -12,8 +12,8 @@ from fp8convert import convert, dequantize
 from fp8convert.engines.evidence import DEQUANTIZING
 from fp8convert.storage.listing import read_listing
 from fp8convert.storage.sources import locate
-from tests.sweep.judging import cache_fault_of, can_be_judged, fault_of, why_unusable
-from tests.sweep.outputs import (
+from tools.sweep.judging import cache_fault_of, can_be_judged, fault_of, why_unusable
+from tools.sweep.outputs import (
     WAY_BACK,
     WITH_FP4,
     default_of,
@@ -23,8 +23,8 @@ from tests.sweep.outputs import (
     without_calibration,
     without_evidence,
 )
-from tests.sweep.report import record_of
-from tests.sweep.tiny import for_fp4
+from tools.sweep.report import record_of
+from tools.sweep.tiny import for_fp4
 
 
 def results_of(ask, engine, family, folder, store):

@@ -18,7 +18,7 @@ from transformers.models.auto import modeling_auto
 
 from fp8convert import plan
 from fp8convert.engines.targets import is_head
-from tests.sweep.shrinking import shrunk
+from tools.sweep.shrinking import shrunk
 
 
 def _merged(base, changes):
