@@ -156,13 +156,15 @@ class EngineSupport:
     def _unread_part(self, engine: Engine) -> str | None:
         """Return what the checkpoint has for which the engine's source was not read."""
         model, setup = self.model, self.variant.setup
-        if was_read(engine, setup.format, model.all_schemes, setup.static_fp8):
-            if setup.is_uniform or not engine.families_by_source:
-                return None
-            return "a quantized head" if setup.schemes(HEAD) else "several schemes"
-        if setup.static_fp8:
-            return "static activations"
-        return "FP4" if model.has_fp4 else f"the {setup.format} format"
+        if not was_read(engine, setup.format, model.all_schemes, setup.static_fp8):
+            if setup.static_fp8:
+                return "static activations"
+            return "FP4" if model.has_fp4 else f"the {setup.format} format"
+        layers = [use for use in setup.uses if use.place != HEAD]
+        is_run = not engine.families_by_source
+        if is_run or setup.is_uniform or why_unread(engine, setup.format, layers):
+            return None
+        return "a quantized head" if setup.schemes(HEAD) else "several schemes"
 
     def _obstacles(self, engine: Engine) -> list[Obstacle]:
         """Return what stops the engine from loading it on one GPU, according to its source."""

@@ -59,7 +59,7 @@ _MIXES = {
     "fp8": [[{"match": "lm_head", "scheme": "block"}, {"scheme": "block"}]],
     "compressed-tensors": [
         # Blocks get the target `Linear`, so an engine must find all the rest by name.
-        [{"match": ["o_proj", "wo_b", "layers.1.*experts"], "scheme": "block"}, _CHANNEL],
+        [{"match": r"re:.*(o_proj|wo_b|layers\.1\..*experts)", "scheme": "block"}, _CHANNEL],
         [{"match": "layers.0"} | _CHANNEL, _NVFP4],
         _AS_RELEASED,
         [{"match": "lm_head"} | _NVFP4, _NVFP4],
