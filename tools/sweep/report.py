@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 
-from fp8convert.engines.evidence import DEQUANTIZING, FILE, setup_named, stored
+from fp8convert.engines.evidence import DEQUANTIZING, FILE, stored
 from fp8convert.model.families import built_in, defaults_of
 from tests.serving.engine import ROOT
 
@@ -75,5 +75,6 @@ def outcome(entry, engine, path=""):
     faults = (
         entry.get(engine + path, {}) if path else {n for n in results if results[n] is not True}
     )
-    right = [name for name in results if name not in faults and not setup_named(name).layers_kept]
+    setups = entry.get("setups") or stored()["setups"]  # an entry has them until it is stored
+    right = [name for name in results if name not in faults and "layers_kept" not in setups[name]]
     return _OUTCOMES[0 if entry["default"] in right else 1 if right else 2]
