@@ -9,7 +9,6 @@ from fp8convert.compare.explanations import Input
 from fp8convert.compare.pairs import Difference, difference_in, uncompared_scales
 from fp8convert.compare.static_scales import check_scale_values, check_static_scales, static_scales
 from fp8convert.engines.engines import ENGINES
-from fp8convert.engines.limits import Cause
 from fp8convert.engines.rulings import recorded_engine
 from fp8convert.engines.support import EngineSupport, why_unmodelled
 from fp8convert.formats.checkpoint import Checkpoint

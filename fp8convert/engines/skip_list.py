@@ -33,6 +33,7 @@ from fp8convert.storage.tensors import Tensor
 _DECODER = re.compile(r"^(language_model\.model\.|model\.(?=layers\.))")
 _ANY_TOWER = r".*(vision|visual|image|audio|projector|connector|merger|resampler).*"
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]\d*\.")
+_OF_EXPERTS = re.compile("re:.*experts")
 _NEVER_FP8 = re.compile("emb|norm|conv|head")
 
 
@@ -131,7 +132,8 @@ class ConfigReader:
         """Yield each module that the engine would build in the wrong precision, or refuse."""
         try:
             yield from filter(None, map(self._misreading, modules))
-            yield from filter(None, map(self._in_other_group, modules))
+            if self._config.format == COMPRESSED_TENSORS:
+                yield from filter(None, map(self._in_other_group, modules))
         except BadRegex as error:
             self._has_bad_regex = True
             place = "skip list's entry" if error.entry in self._entries else "config's target"
@@ -188,30 +190,37 @@ class ConfigReader:
         return Obstacle(Cause.SKIP_LIST, text, module.name)
 
     def _in_other_group(self, built: BuiltModule) -> Obstacle | None:
-        """Follow vLLM and SGLang through compressed-tensors' groups. The first match wins."""
-        config, module, name = self._config, built.module, built.module.name
-        follows = config.format == COMPRESSED_TENSORS and self._engine.name in ("vllm", "sglang")
-        scheme = config.group_of(module.parts[0]).scheme
+        """Follow the engine through compressed-tensors' groups, to the scheme that it builds."""
+        module, name = built.module, built.module.name
+        scheme = self._config.group_of(module.parts[0]).scheme
         # Other checks find a module that is untargeted, or whose group is wrong in any engine.
-        if not (follows and built.schemes == {scheme} and self._targets(module)):
+        if built.schemes != {scheme} or not self._targets(module):
             return None
-        by_name, by_parts = self._schemes_naming(name), self._schemes_naming(module.parts[0])
-        by_class = [group.scheme for group in reversed(config.groups) if group.every_linear]
-        found = by_name + by_parts + by_class
-        if module.routed:
-            found = by_parts + by_class
-        elif is_head(name):  # which is no `Linear` to them
-            found = by_name
-        elif self._support.prefers_linear:
-            found = by_name + by_class + by_parts
-        if found[:1] != [scheme]:
-            text = f"it takes {name} for {found[0] if found else 'bf16'}, and not for {scheme}"
-            return Obstacle(Cause.MATCHING, text, name, silent=True)
-        needs_block = self._support.prefers_linear and scheme.is_block and not module.routed
-        if needs_block and len(module.parts) > 1 and by_class[:1] != [scheme]:
+        linear = [group.scheme for group in reversed(self._config.groups) if group.every_linear]
+        found = next(iter(self._schemes_in_order(module, linear)), "bf16")
+        if found != scheme:
+            text = f"it takes {name} for {found}, and not for {scheme}"
+            return Obstacle(Cause.MATCHING, text, name, silent=self._engine.on_grid)
+        is_fused_block = scheme.is_block and len(module.parts) > 1 and not module.routed
+        if is_fused_block and self._support.prefers_linear and linear[:1] != [scheme]:
             text = f"it takes the block of {name} from a group that targets Linear"
             return Obstacle(Cause.MATCHING, text, name)
         return None
+
+    def _schemes_in_order(self, module: Module, linear: list[Scheme]) -> list[Scheme]:
+        """Return the schemes of the groups that match a module. The engine takes the first."""
+        groups, engine = self._config.groups, self._engine.name
+        if engine == "transformers" and module.routed:  # one group serves all layers' experts
+            named = [g.scheme for g in groups if any(map(_OF_EXPERTS.match, g.targets))]
+            return named + linear + [self._config.scheme]
+        if engine not in ("vllm", "sglang"):
+            return [self._config.group_of(module.parts[0]).scheme]
+        by_name, by_parts = self._schemes_naming(module.name), self._schemes_naming(module.parts[0])
+        if module.routed:
+            return by_parts + linear
+        if is_head(module.name):  # which is no `Linear` to them
+            return by_name
+        return by_name + (linear + by_parts if self._support.prefers_linear else by_parts + linear)
 
     def _schemes_naming(self, name: str) -> list[Scheme]:
         return [group.scheme for group, matches in self._groups if matches(name)]

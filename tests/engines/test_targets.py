@@ -4,12 +4,14 @@ import pytest
 import torch
 from compressed_tensors.utils.match import match_targets
 
+from fp8convert import Fp8ConvertError, plan
 from fp8convert.engines.engines import DENSE, ENGINES, EXPERTS, SchemeUse, why_unread
 from fp8convert.engines.targets import HEAD, config_groups
 from fp8convert.formats import FORMATS
 from fp8convert.formats.config import DYNAMIC, ROUTED_EXPERTS
 from fp8convert.model.rules import Rules
 from fp8convert.quant.schemes import SCHEMES
+from tools.sweep import tiny
 
 CT = "compressed-tensors"
 
@@ -94,3 +96,34 @@ def test_a_format_says_why_it_cannot_hold_a_mix(format, dense, experts, head, re
 def test_each_mix_has_its_readers(format, uses, readers):
     engines = ("vllm", "sglang", "transformers")
     assert [e for e in engines if not why_unread(ENGINES[e], format, uses)] == readers.split()
+
+
+def test_transformers_has_one_scheme_for_all_experts(tmp_path):
+    source = tiny.saved("qwen3_moe", tmp_path)
+    groups = [{"match": "layers.0.mlp.experts", "scheme": "tensor"}, {"scheme": "channel"}]
+    rows = {row.engine: row for row in plan(source, format=CT, rules={"groups": groups}).engines}
+    assert rows["transformers"].verdict == "no"
+    assert "takes model.layers.1.mlp.experts for tensor" in rows["transformers"].reason
+
+
+def test_a_mix_is_judged_by_the_runs_that_had_its_groups(tmp_path):
+    source = tiny.saved("qwen3_moe", tmp_path)
+
+    def rules(experts):
+        groups = [{"match": "o_proj", "scheme": "mx"}, {"match": "experts", "scheme": experts}]
+        return {"groups": [*groups, {"scheme": "channel"}]}
+
+    [row] = plan(source, rules=rules("nvfp4"), engine="vllm").engines
+    assert (row.verdict, row.evidence) == ("yes", "source")
+    assert plan(source, rules=rules("nvfp4"), engine="sglang").engines[0].verdict == "untested"
+    with pytest.raises(
+        Fp8ConvertError, match=r"sglang would misread it.*wrong values into experts"
+    ):
+        plan(source, rules=rules("mxfp4"))
+
+
+def test_sglang_is_told_not_to_fuse_a_shared_expert_of_another_scheme(tmp_path):
+    source = tiny.saved("glm4_moe", tmp_path)
+    for experts in "channel", "block":
+        [row] = plan(source, engine="sglang", format=CT, experts=experts).engines
+        assert ("--disable-shared-experts-fusion" in row.command) == (experts == "channel")
