@@ -20,12 +20,15 @@ from fp8convert.storage.trainers.pickles import (
     RESAVE,
     Call,
     contents_of,
+    dtype_of,
     is_foreign,
     may_make_weights,
     not_allowed,
+    shape_of,
+    text_of,
     unpickle,
 )
-from fp8convert.storage.trainers.pieces import Key, Member, Piece, Unread, reach, shape_of
+from fp8convert.storage.trainers.pieces import Key, Member, Piece, Unread, reach
 
 _STORAGES = {kind: dtype for dtype, kind in DTYPES.values() if kind} | {"UntypedStorage": "U8"}
 _ZIP = b"PK\x03\x04"
@@ -58,7 +61,7 @@ class Archive(NamedTuple):
         seen, searched = {id(top)}, set[int]()
         for path, state in ahead:
             for name, value in state.items():
-                key = (*path, name if isinstance(name, str) else _shown(name))
+                key = (*path, _shown(name))
                 # An optimizer numbers the parameters in its `state`.
                 is_numbered = not isinstance(name, str) and path[-1:] == ("state",)
                 if is_numbered or is_training_state(".".join(key)):
@@ -83,7 +86,7 @@ class Archive(NamedTuple):
             case Call("_rebuild_tensor_v2", (Storage(key, dtype), at, shape, strides, _, _, *bits)):
                 pass
             case Call("_rebuild_tensor_v3", (Storage(key), at, shape, strides, _, _, kind, *bits)):
-                dtype = dtype_named(kind)
+                dtype = dtype_of(kind)
             case _:
                 raise ValueError("an entry is no plain tensor")
         if any(bits):
@@ -102,7 +105,7 @@ class Archive(NamedTuple):
 
 def _shown(key: Any) -> str:
     is_short = isinstance(key, float) or (isinstance(key, int) and key.bit_length() < 64)
-    return str(key) if is_short else "?"
+    return text_of(str(key)) if is_short or isinstance(key, str) else "?"
 
 
 def _is_tensor(value: Any) -> bool:
@@ -148,17 +151,6 @@ def _why_unreadable(entry: Any, searched: set[int]) -> str | None:
     return None
 
 
-def dtype_named(name: Any) -> str:
-    if not isinstance(name, str) or name not in DTYPES:
-        raise ValueError("a tensor has no valid dtype")
-    return DTYPES[name][0]
-
-
-def size_of(size: Any) -> tuple[int, ...]:
-    """Return the numbers of a `torch.Size`, or of a list."""
-    return shape_of(size.arguments[0] if isinstance(size, Call) else size)
-
-
 def _storage(key: Any) -> Storage:
     match key:
         # The old format has a sixth item, which torch has left None since version 0.4.
@@ -168,29 +160,26 @@ def _storage(key: Any) -> Storage:
 
 
 class _Window(io.RawIOBase):
-    """A part of a file, as `zipfile` reads one."""
+    """A part of a file, as `zipfile` reads one. Only `read_at` counts from the file's start."""
 
     def __init__(self, files: Files, name: str, span: Span) -> None:
-        self._files, self._name, self.label = files, name, files.label(name)
-        self.start, self.size, self._at = span[0], span[1] - span[0], 0
+        self.files, self.name, (self.start, self.end), self._at = files, name, span, 0
 
     def read_at(self, at: int, size: int) -> bytes:
-        if at < 0 or size < 0 or at + size > self.size:
+        if not self.start <= at <= at + size <= self.end:
             raise ValueError("it is cut short")
         if size > MAX_PICKLE_BYTES:
             raise ValueError("it has too large a pickle or directory")
-        if not size:
-            return b""
-        with closing(self._files.open(self._name)) as reader:
-            return bytes(reader.read(size, self.start + at))
+        with closing(self.files.open(self.name)) as reader:
+            return bytes(reader.read(size, at))
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max((0, self._at, self.size)[whence] + offset, 0)
+        self._at = max((0, self._at, self.end - self.start)[whence] + offset, 0)
         return self._at
 
     def read(self, size: int = -1) -> bytes:
-        left = self.size - self._at
-        data = self.read_at(self._at, left if size < 0 else min(size, left))
+        at = self.start + self._at
+        data = self.read_at(at, self.end - at if size < 0 else min(size, self.end - at))
         self._at += len(data)
         return data
 
@@ -198,66 +187,58 @@ class _Window(io.RawIOBase):
 def read_archive(files: Files, name: str, span: Span | None = None) -> Archive:
     """Read a file, or a `span` of one, but none of its tensors' values."""
     window, label = _Window(files, name, span or (0, files.sizes[name])), files.label(name)
-    head = window.read_at(0, min(window.size, 64))
+    head = window.read(64)
     if head.startswith(b"version https://git-lfs"):
         raise BrokenCheckpoint(f"{label} is a Git LFS pointer, not weights. Run `git lfs pull`.")
     if head.startswith(_ZIP):
-        pickled, end, spans = _read_zip(window, remote=files.path is None)
-        content, _ = unpickle(pickled, label, _storage, lenient=True)
-    elif head.startswith(b"\x80"):
-        content, end, spans = _read_legacy(window, label)
-    else:
-        raise ValueError("it is no file of torch.save")
-    if any(member.end > window.size for member in spans.values()):
-        raise ValueError("it is cut short")
-    storages = {
-        key: Member(window.start + a, window.start + b, crc) for key, (a, b, crc) in spans.items()
-    }
-    return Archive(name, content, storages, window.start + end)
+        return _read_zip(window, label)
+    if head.startswith(b"\x80"):
+        return _read_legacy(window, label)
+    raise ValueError("it is no file of torch.save")
 
 
-def _read_zip(window: _Window, remote: bool) -> tuple[bytes, int, dict[str, Member]]:
+def _read_zip(window: _Window, label: str) -> Archive:
     try:
         with zipfile.ZipFile(window) as archive:
             records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     except (zipfile.BadZipFile, NotImplementedError) as error:
         raise ValueError("its zip directory is cut short or broken") from error
 
-    def span_of(name: str) -> Member:
+    def locate(name: str) -> Member:
         record = records[name]
         if record.compress_type != zipfile.ZIP_STORED:
             raise Fp8ConvertError(
-                f"{window.label} cannot be read in strips: it is compressed, as torch.save never "
+                f"{label} cannot be read in strips: it is compressed, as torch.save never "
                 "leaves it. Load it with torch.load, and save it again."
             )
-        header = window.read_at(record.header_offset, _LOCAL_HEADER.size)
+        header = window.read_at(window.start + record.header_offset, _LOCAL_HEADER.size)
         magic, *lengths = _LOCAL_HEADER.unpack(header)
-        if magic != _ZIP:
+        at = window.start + record.header_offset + len(header) + sum(lengths)
+        if magic != _ZIP or at + record.file_size > window.end:
             raise ValueError("its zip directory points at no record")
-        start = record.header_offset + len(header) + sum(lengths)
-        return Member(start, start + record.file_size, record.CRC)
+        return Member(at, at + record.file_size, record.CRC)
 
-    def read(name: str) -> bytes:
-        data = window.read_at(span_of(name).start, records[name].file_size)
-        if records[name].CRC not in (0, zlib.crc32(data)):
-            raise ValueError(f"its {name} does not have the checksum that was saved with it")
+    def read(member: Member) -> bytes:
+        data = window.read_at(member.start, member.end - member.start)
+        if member.crc not in (0, zlib.crc32(data)):
+            raise ValueError("a record does not have the checksum that was saved with it")
         return data
 
-    if "byteorder" in records and read("byteorder") != b"little":
+    if "byteorder" in records and read(locate("byteorder")) != b"little":
         raise ValueError("it is big-endian")
     names = [name for name in records if name.startswith("data/") and name != "data/"]
-    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
-    try:
-        spans = list((pool.map if remote else map)(span_of, names))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        members = list((map if window.files.path else pool.map)(locate, names))
     keys = (name.removeprefix("data/") for name in names)
-    return read("data.pkl"), span_of("data.pkl").end, dict(zip(keys, spans, strict=True))
+    pickled = locate("data.pkl")
+    content, _ = unpickle(read(pickled), label, _storage, lenient=True)
+    return Archive(window.name, content, dict(zip(keys, members, strict=True)), pickled.end)
 
 
-def _read_legacy(window: _Window, label: str) -> tuple[Any, int, dict[str, Member]]:
+def _read_legacy(window: _Window, label: str) -> Archive:
     """Before torch 1.6: five pickles, then each storage after its count of items."""
-    head, sizes = window.read_at(0, min(window.size, _LEGACY_HEAD)), {}
+    window.seek(0)
+    head, sizes = window.read(_LEGACY_HEAD), {}
 
     def measured(key: Any) -> Storage:
         storage = _storage(key)
@@ -273,12 +254,10 @@ def _read_legacy(window: _Window, label: str) -> tuple[Any, int, dict[str, Membe
     _, at = unpickle(head, label, at=at)  # the machine's; storages are little-endian on any
     content, at = unpickle(head, label, measured, at, lenient=True)
     keys, at = unpickle(head, label, at=at)
-    end, spans = at, {}
-    for key in keys:
-        if not isinstance(key, str):
-            raise ValueError("a tensor has no valid storage")
-        spans[key] = Member(at + 8, at + 8 + sizes[key], crc=0)
-        at = spans[key].end
-    if at != window.size:
-        raise ValueError("it is cut short" if at > window.size else "it goes on after its tensors")
-    return content, end, spans
+    end, storages = window.start + at, {}
+    for key in map(text_of, keys):
+        storages[key] = Member(end + 8, end + 8 + sizes[key], crc=0)
+        end = storages[key].end
+    if end != window.end:
+        raise ValueError("it is cut short" if end > window.end else "it goes on after its tensors")
+    return Archive(window.name, content, storages, window.start + at)

@@ -49,8 +49,21 @@ class Checksums:
     def __init__(self) -> None:
         self._seen: dict[tuple[str, int], _Coverage] = {}
 
-    def add(self, file: str, member: Member, data: memoryview, offset: int) -> int | None:
-        """Take in a read. If that completes the member, return its CRC."""
+    def check(self, reader: Reader, label: str, member: Member, data: memoryview, at: int) -> None:
+        """Take in what `reader` has read of a member, and fail if that shows it to be damaged."""
+        if (crc := self._add(label, member, data, at)) is None:
+            return
+        if (saved := member.crc) is None:
+            after = reader.read(len(_DESCRIPTOR) + 4, member.end)
+            saved = int.from_bytes(after[-4:], "little") if after.startswith(_DESCRIPTOR) else 0
+        if saved not in (0, crc):  # torch can be told to write 0
+            raise BadSource(
+                f"{label} is damaged: its bytes {member.start:,} to {member.end:,} do not have "
+                "the checksum that torch saved with them. Copy or download it again."
+            )
+
+    def _add(self, file: str, member: Member, data: memoryview, offset: int) -> int | None:
+        """If a read completes the member, return its CRC."""
         with _LOCK:
             seen = self._seen.setdefault((file, member.start), _Coverage(member.start))
         start, end = max(offset, seen.end), offset + len(data)
@@ -69,29 +82,3 @@ class Checksums:
                 return None
             del self._seen[file, member.start]
         return seen.crc
-
-
-class CheckedReader(Reader):
-    """Reads inside one member. The file's own reader stays open."""
-
-    def __init__(self, reader: Reader, label: str, member: Member, checksums: Checksums) -> None:
-        self._reader, self._label, self._member, self._checksums = reader, label, member, checksums
-
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        self._reader.read_into(buffer, offset)
-        crc = self._checksums.add(self._label, self._member, buffer, offset)
-        if crc is not None and self._recorded() not in (0, crc):  # torch can be told to write 0
-            raise BadSource(
-                f"{self._label} is damaged: its bytes {self._member.start:,} to "
-                f"{self._member.end:,} do not have the checksum that torch saved with them. Copy "
-                "or download it again."
-            )
-
-    def _recorded(self) -> int:
-        if self._member.crc is not None:
-            return self._member.crc
-        after = self._reader.read(len(_DESCRIPTOR) + 4, self._member.end)
-        return int.from_bytes(after[-4:], "little") if after.startswith(_DESCRIPTOR) else 0
-
-    def close(self) -> None:
-        pass

@@ -16,7 +16,6 @@ from fp8convert.storage.documents import Document
 from fp8convert.storage.trainers.pieces import Pieced
 
 RENAMED = Path(__file__).with_name("renamed.json")  # those families; `make facts` writes it
-_SAVE_IT = "Load it in transformers, save it with save_pretrained(), and convert that."
 
 
 def empty_model(config: Document) -> Any:
@@ -88,6 +87,6 @@ def _stack_name(model: Any, name: str, values: Any, label: str) -> str:
     if len(modules) != 1 or any(part.shape[1:] != values.shape[2:] for part in parts.values()):
         raise Fp8ConvertError(
             f"{label} has {name} as transformers holds it in memory, which is not how it is "
-            f"stored. {_SAVE_IT}"
+            "stored. Load it in transformers, save it with save_pretrained(), and convert that."
         )
     return f"{modules.pop()}.experts.{name.partition('.experts.')[2]}"

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, takewhile
 from math import prod
 from shlex import quote
 from typing import Any
@@ -83,14 +83,10 @@ class ModelFinder:
     def __init__(self, files: Files, leave_out: Sequence[str]) -> None:
         self._name, self._label = files.origin.name, files.label()
         self._is_named = named_by(leave_out)
-        self._parts: dict[str, Part] = {}
-
-    @property
-    def account(self) -> list[Part]:
-        return list(self._parts.values())
+        self.parts: dict[str, Part] = {}
 
     def _add(self, name: str, fate: Fate, why: str, step: str = "") -> None:
-        self._parts[name] = Part(self._name, "key", name, fate, why, step)
+        self.parts[name] = Part(self._name, "key", name, fate, why, step)
 
     def find(
         self, state: Mapping[Key, Pieced], unread: Unread, config: Document
@@ -118,7 +114,7 @@ class ModelFinder:
 
     def _is_left_out(self, key: Key) -> bool:
         """Return whether a glob names this entry, or a dict that holds it."""
-        for name in _enclosing(key):
+        for name in accumulate(key, "{}.{}".format):
             if self._is_named(name):
                 self._add(name, "left out", AS_ASKED)
                 return True
@@ -131,7 +127,7 @@ class ModelFinder:
             groups[key[:-1]][key[-1]] = tensor
         found = [path for path in groups if any(map(_is_matrix, groups[path].values()))]
         if not found:
-            for part in self._parts.values():
+            for part in self.parts.values():
                 if part.fate == "stops":
                     raise Fp8ConvertError(f"{part.describe()} {part.step}")
             raise BrokenCheckpoint(
@@ -207,10 +203,6 @@ def _may_be_trained(name: str, tensor: Pieced) -> bool:
         return True
     is_vector = tensor.dtype.startswith(("F", "BF")) and prod(tensor.shape) > 1
     return is_vector and not _LIKE_A_RECORD.search(name)
-
-
-def _enclosing(key: Key) -> Iterator[str]:
-    return (".".join(key[:length]) for length in range(1, len(key) + 1))
 
 
 def _outermost(key: Key) -> str:

@@ -4,16 +4,18 @@
 memory (a large memo index) or crash (a deep tuple as a key).
 """
 
+import io
 import re
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pickletools import genops
 from typing import Any
 
 from fp8convert.errors import BrokenCheckpoint, Fp8ConvertError
 
 MAX_PICKLE_BYTES = 1_000_000_000  # a distributed checkpoint's metadata has 170 bytes for a piece
+_MAX_DIMENSIONS = 16
 
 RESAVE = (
     "Nothing in it was run. If you trust it, load it with its trainer and save only the model's "
@@ -102,39 +104,42 @@ def fields_of(state: Any) -> dict[str, Any]:
     raise ValueError("an object has no attributes")
 
 
+def text_of(value: Any) -> str:
+    """Validate a name. A pickle can hold a lone surrogate, but UTF-8 cannot."""
+    if not isinstance(value, str | int):
+        raise ValueError("a name is no string")
+    return str(value).encode().decode()
+
+
+def dtype_of(name: Any) -> str:
+    return DTYPES[text_of(name)][0]
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Validate a shape, strides or a position, which may be a `torch.Size`."""
+    numbers = value.arguments[0] if isinstance(value, Call) else value
+    is_short = isinstance(numbers, tuple | list) and len(numbers) <= _MAX_DIMENSIONS
+    if not (is_short and all(type(n) is int and 0 <= n < 1 << 48 for n in numbers)):
+        raise ValueError("a tensor has no valid shape")
+    return tuple(numbers)
+
+
 @contextmanager
 def parsing(label: str) -> Iterator[None]:
     """Explain the errors of taking apart data that has another form than torch gives it."""
     try:
         yield
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        RecursionError,
-        struct.error,
-    ) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         cause = f": {error}" if type(error) is ValueError else ""
         raise BrokenCheckpoint(
             f"{label} is damaged, or is not as torch saves it{cause}. Copy or save it again."
         ) from error
 
 
-# The opcodes of protocols 2 to 5, as `pickletools` documents them. These have a number after them.
-_OPERANDS = {
-    code: struct.Struct(layout)
-    for layout, codes in {
-        "<B": b"Kq\x8cC\x8a\x80",
-        "<H": b"M",
-        "<i": b"J",
-        "<I": b"jrXB\x8b",
-        "<Q": b"\x96\x95",
-        ">d": b"G",
-    }.items()
-    for code in codes
-}
-_CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
+# The opcodes of protocols 2 to 5 whose argument is their value.
+_LITERAL_NAMES = """NONE BININT BININT1 BININT2 LONG1 LONG4 BINFLOAT SHORT_BINUNICODE BINUNICODE
+    SHORT_BINBYTES BINBYTES BYTEARRAY8"""
+_LITERALS = frozenset(_LITERAL_NAMES.split())
 _KEYS = (str, int, float, bool, bytes, Call, type(None))
 
 
@@ -148,83 +153,69 @@ def unpickle(
 ) -> tuple[Any, int]:
     """Return the pickle that starts `at`, and its end. `persistent` stands in for a storage.
 
-    A name outside the allow-list is an error or, if `lenient`, becomes `module.name`.
+    A name outside the allow-list is an error or, if `lenient`, becomes `module.name`. A set is
+    read as a list, and a frozenset as a tuple.
     """
     stack: list[Any] = []
     outer: list[list[Any]] = []  # the stacks below each mark
-    memo: dict[int, Any] = {}
-    while True:
-        code, at = data[at], at + 1
-        if code == 0x94:  # MEMOIZE. It and the next are half of all opcodes, so they come first.
-            memo[len(memo)] = stack[-1]
-        elif code == 0x68:  # BINGET
-            stack.append(memo[data[at]])
-            at += 1
-        elif operand := _OPERANDS.get(code):
-            (number,), at = operand.unpack_from(data, at), at + operand.size
-            if code in b"qr":
-                memo[number] = stack[-1]
-            elif code in b"j":
-                stack.append(memo[number])
-            elif code in b"KMJG":
-                stack.append(number)
-            elif code not in b"\x80\x95":  # the protocol and a frame's length are not needed
-                stack.append(_decoded(code, data[at : at + number]))
-                at += number
-        elif code in _CONSTANTS:
-            stack.append(_CONSTANTS[code])
-        elif code in b"(":
-            outer.append(stack)
-            stack = []
-        elif code in b"tue\x90\x91":  # each takes all since the last mark
-            items, stack = stack, outer.pop()
-            if code in b"t\x91":  # a frozenset is read as a tuple
+    memo: dict[Any, Any] = {}
+    (stream := io.BytesIO(data)).seek(at)
+    for opcode, argument, _ in genops(stream):
+        match opcode.name:
+            case "MEMOIZE" | "BINPUT" | "LONG_BINPUT":
+                memo[len(memo) if argument is None else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(memo[argument])
+            case name if name in _LITERALS:
+                stack.append(argument)
+            case "MARK":
+                outer.append(stack)
+                stack = []
+            case "TUPLE" | "FROZENSET":
+                items, stack = stack, outer.pop()
                 stack.append(tuple(items))
-            else:
-                _add(stack[-1], items, pairs=code in b"u")
-        elif code in b"Q":
-            stack.append(persistent(stack.pop()))
-        elif code in b"ci":  # GLOBAL, and INST, which is refused but for its name
-            end = data.index(b"\n", data.index(b"\n", at) + 1)
-            module, name = data[at:end].decode().split("\n")
-            stack.append(_allowed(module, name, label, lenient and code in b"c"))
-            at = end + 1 if code in b"c" else len(data)
-        elif code == 0x93:  # STACK_GLOBAL
-            stack.append(_allowed(stack.pop(-2), stack.pop(), label, lenient))
-        elif code in b".":
-            return stack.pop(), at
-        else:
-            _build(code, stack)
+            case "SETITEMS" | "APPENDS" | "ADDITEMS" as name:
+                items, stack = stack, outer.pop()
+                _add(stack[-1], items, pairs=name == "SETITEMS")
+            case "BINPERSID":
+                stack.append(persistent(stack.pop()))
+            case "GLOBAL" | "STACK_GLOBAL":
+                path = argument.split(" ") if argument else (stack.pop(-2), stack.pop())
+                module, name = map(text_of, path)
+                stack.append(_allowed(module, name, label, lenient))
+            case name if name not in ("PROTO", "FRAME", "STOP"):
+                _build(name, stack)
+    return stack.pop(), stream.tell()
 
 
-def _decoded(code: int, raw: bytes) -> int | bytes | str:
-    if code in b"\x8a\x8b":
-        return int.from_bytes(raw, "little", signed=True)
-    return raw if code in b"CB\x96" else raw.decode()
-
-
-def _build(code: int, stack: list[Any]) -> None:
+def _build(opcode: str, stack: list[Any]) -> None:
     """Run an opcode that needs only the stack."""
-    if code in b"\x85\x86\x87":  # a tuple of one to three
-        stack[0x84 - code :] = [tuple(stack[0x84 - code :])]
-    elif code in b"R\x81":  # REDUCE, NEWOBJ
-        arguments, name = stack.pop(), stack.pop()
-        stack.append({} if name == "OrderedDict" and arguments == () else Call(name, arguments))
-    elif code in b"}]\x8f":  # a set is read as a list
-        stack.append({} if code in b"}" else [])
-    elif code in b"b":  # BUILD. A state dict's attributes are only its modules' versions.
-        state = stack.pop()
-        if not isinstance(stack[-1], dict):
-            stack[-1].state = state
-    elif code in b"sa":
-        items = [stack.pop(-2), stack.pop()] if code in b"s" else [stack.pop()]
-        _add(stack[-1], items, pairs=code in b"s")
-    elif code == 0x92:  # NEWOBJ_EX
-        stack[-3:] = [Call(stack[-3], tuple(stack[-2:]))]
-    elif code in b"0":  # POP, after an object that contains itself
-        stack.pop()
-    else:
-        raise ValueError(f"its pickle has the opcode {code:#04x}")
+    match opcode:
+        case "TUPLE1" | "TUPLE2" | "TUPLE3":
+            count = int(opcode[-1])
+            stack[-count:] = [tuple(stack[-count:])]
+        case "REDUCE" | "NEWOBJ":
+            arguments, name = stack.pop(), stack.pop()
+            stack.append({} if name == "OrderedDict" and arguments == () else Call(name, arguments))
+        case "BUILD":
+            state = stack.pop()
+            if not isinstance(stack[-1], dict):  # a state dict has only its modules' versions
+                stack[-1].state = state
+        case "EMPTY_TUPLE":
+            stack.append(())
+        case "EMPTY_DICT" | "EMPTY_LIST" | "EMPTY_SET":
+            stack.append({} if opcode == "EMPTY_DICT" else [])
+        case "NEWTRUE" | "NEWFALSE":
+            stack.append(opcode == "NEWTRUE")
+        case "SETITEM" | "APPEND":
+            items = [stack.pop(-2), stack.pop()] if opcode == "SETITEM" else [stack.pop()]
+            _add(stack[-1], items, pairs=opcode == "SETITEM")
+        case "NEWOBJ_EX":
+            stack[-3:] = [Call(stack[-3], tuple(stack[-2:]))]
+        case "POP":  # after an object that contains itself
+            stack.pop()
+        case _:
+            raise ValueError(f"its pickle has the opcode {opcode}")
 
 
 def _add(container: Any, items: list[Any], pairs: bool) -> None:
@@ -239,9 +230,7 @@ def _add(container: Any, items: list[Any], pairs: bool) -> None:
         container[key if type(key) in _KEYS else Call("tuple", key)] = value
 
 
-def _allowed(module: Any, name: Any, label: str, lenient: bool) -> str:
-    if not (isinstance(module, str) and isinstance(name, str)):
-        raise ValueError("its pickle names a class by no string")
+def _allowed(module: str, name: str, label: str, lenient: bool) -> str:
     if (module, name) in ALLOWED:
         return name
     if not lenient:

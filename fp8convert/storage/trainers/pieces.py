@@ -1,29 +1,25 @@
 """A tensor as boxes of values in files, and the check that the boxes fill it exactly."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import closing
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fp8convert.errors import BrokenCheckpoint
+from fp8convert.messages import some
+from fp8convert.storage.files import Files
 from fp8convert.storage.tensors import DTYPE_BITS
 
 Shape = tuple[int, ...]
 Key = tuple[str, ...]  # the keys that lead to a tensor in nested state dicts
 # The entries of a save that are not read: None, or if one may hold weights, why it cannot be read.
 Unread = dict[Key, str | None]
-_MAX_DIMENSIONS = 16
 _MAX_CELLS = 1 << 22
-
-
-def shape_of(numbers: Any) -> Shape:
-    """Validate a shape, strides or a position."""
-    is_short = isinstance(numbers, tuple | list) and len(numbers) <= _MAX_DIMENSIONS
-    if not (is_short and all(type(n) is int and 0 <= n < 1 << 48 for n in numbers)):
-        raise ValueError("a tensor has no valid shape")
-    return tuple(numbers)
+_SAMPLES, _REMOTE_SAMPLES = 8, 1  # of a replica; on the Hub, each is a request
 
 
 @lru_cache(maxsize=1024)
@@ -75,30 +71,54 @@ class Pieced(NamedTuple):
     shape: Shape
     pieces: tuple[Piece, ...]
 
-    @classmethod
-    def whole(cls, piece: Piece) -> "Pieced":
-        return cls(piece.dtype, piece.shape, (piece,) if piece.size else ())
-
-    @classmethod
-    def of(cls, dtype: str, shape: Shape, pieces: Iterable[Piece], label: str) -> "Pieced":
-        """Drop empty pieces and replicas, and check the rest."""
-        boxes: dict[tuple[Shape, Shape], Piece] = {}
-        fault = None
-        for piece in pieces:
-            if piece.size:
-                boxes.setdefault((piece.start, piece.shape), piece)
-                fault = fault if piece.dtype == dtype else f"are {dtype} and {piece.dtype}"
-        order = tuple(sorted(boxes))
-        if fault := fault or _fault_of(shape, order):
-            raise BrokenCheckpoint(
-                f"{label} cannot be put together: its pieces {fault}. Copy the files of every "
-                "rank of one save into one folder, or save it again."
-            )
-        return cls(dtype, shape, tuple(boxes[box] for box in order))
-
     @property
     def size(self) -> int:
         return prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+
+
+def check_present(files: Files, names: Iterable[str]) -> None:
+    if missing := [name for name in names if name not in files.sizes]:
+        raise BrokenCheckpoint(
+            f"{files.label()} lacks {some(missing)}. Copy the files of every rank, from every "
+            "node, into that folder."
+        )
+
+
+def misfit(files: Files, key: Key, fault: str) -> BrokenCheckpoint:
+    return BrokenCheckpoint(
+        f"{'.'.join(key)} in {files.label()} cannot be put together: its pieces {fault}. Copy the "
+        "files of every rank of one save into one folder, or save it again."
+    )
+
+
+def join(files: Files, key: Key, dtype: str, shape: Shape, pieces: Iterable[Piece]) -> Pieced:
+    """Drop empty pieces, and check the rest. Of replicas, the first is kept if all equal it."""
+    copies = defaultdict[tuple[Shape, Shape], list[Piece]](list)
+    for piece in (piece for piece in pieces if piece.size):
+        if piece.dtype != dtype:
+            raise misfit(files, key, f"are {dtype} and {piece.dtype}")
+        copies[piece.start, piece.shape].append(piece)
+    boxes = tuple(sorted(copies))
+    if fault := _fault_of(shape, boxes):
+        raise misfit(files, key, fault)
+    for first, *others in copies.values():
+        sample = _sample(files, first) if others else None
+        for piece in others:
+            if piece.strides == first.strides and _sample(files, piece) != sample:
+                raise BrokenCheckpoint(
+                    f"The ranks disagree about {'.'.join(key)}: {files.label(first.file)} and "
+                    f"{piece.file} should hold the same values of it, and do not. Copy the files "
+                    "of every rank of one save into one folder. If they are of one save, its "
+                    "replicas drifted apart in training."
+                )
+    return Pieced(dtype, shape, tuple(copies[box][0] for box in boxes))
+
+
+def _sample(files: Files, piece: Piece) -> bytes:
+    span = reach(piece.shape, piece.strides) * piece.itemsize
+    count = _REMOTE_SAMPLES if files.remote_bytes([piece.file]) else _SAMPLES
+    with closing(files.open(piece.file)) as reader:
+        return reader.sample(count, span, piece.offset)
 
 
 @lru_cache(maxsize=256)  # every layer is split in the same way

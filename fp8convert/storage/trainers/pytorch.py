@@ -9,7 +9,7 @@ from fp8convert.storage.listing import check_shards, indexed_shards
 from fp8convert.storage.tensors import Tensor
 from fp8convert.storage.trainers.archives import read_archive
 from fp8convert.storage.trainers.pickles import RESAVE, parsing
-from fp8convert.storage.trainers.pieces import Key, Pieced, Unread
+from fp8convert.storage.trainers.pieces import Key, Pieced, Unread, join
 from fp8convert.storage.trainers.ranks import is_distributed
 
 INDEX = "pytorch_model.bin.index.json"
@@ -36,7 +36,8 @@ def read_state(files: Files, name: str, unread: Unread) -> dict[Key, Pieced]:
                 f"{files.label(name)} has only one rank's part of each weight. Save the model "
                 "with torch.distributed.checkpoint, or gather its full state dict first."
             )
-        return {key: Pieced.whole(archive.piece(tensor)) for key, tensor in entries.items()}
+        pieces = {key: archive.piece(tensor) for key, tensor in entries.items()}
+    return {key: join(files, key, p.dtype, p.shape, [p]) for key, p in pieces.items()}
 
 
 def read_shards(files: Files, unread: Unread) -> dict[Key, Pieced]:

@@ -11,9 +11,8 @@ from fp8convert.storage.documents import CONFIG, Document
 from fp8convert.storage.files import Files
 from fp8convert.storage.tensors import DTYPE_BITS
 from fp8convert.storage.trainers.names import is_training_state, setting
-from fp8convert.storage.trainers.pickles import parsing
-from fp8convert.storage.trainers.pieces import Key, Piece, Pieced, Unread, dense_strides, shape_of
-from fp8convert.storage.trainers.replicas import check_replicas
+from fp8convert.storage.trainers.pickles import parsing, shape_of
+from fp8convert.storage.trainers.pieces import Key, Piece, Pieced, Unread, dense_strides, join
 
 SHARD = re.compile(r"shard-(\d{5})-model-\d{5}-of-\d{5}\.safetensors")
 _SHARDING = "DCP_SHARDING_INFO"
@@ -21,7 +20,7 @@ _SHARDING = "DCP_SHARDING_INFO"
 
 def read_rank_safetensors(files: Files, unread: Unread) -> dict[Key, Pieced]:
     names = sorted(filter(SHARD.fullmatch, files.sizes))
-    pieces = defaultdict[str, list[Piece]](list)
+    pieces = defaultdict[Key, list[Piece]](list)
     for name, tensors in zip(names, files.headers(names), strict=True):
         head = files.head(name, tensors[0].offset) if tensors else b""
         with parsing(files.label(name)):
@@ -33,22 +32,19 @@ def read_rank_safetensors(files: Files, unread: Unread) -> dict[Key, Pieced]:
                 start = shape_of(starts[key]["saved_offsets"] if starts else [0] * len(shape))
                 if len(start) != len(shape):
                     raise ValueError(f"{key} has no valid offsets")
-                pieces[key].append(Piece(name, offset, dtype, shape, dense_strides(shape), start))
-    unread |= {(key,): None for key in pieces if is_training_state(key)}
-    with parsing(files.label()):
-        return {
-            (key,): _joined(files, found, f"{key} in {files.label()}")
-            for key, found in pieces.items()
-            if (key,) not in unread
-        }
+                piece = Piece(name, offset, dtype, shape, dense_strides(shape), start)
+                if is_training_state(key):
+                    unread[(key,)] = None
+                else:
+                    pieces[(key,)].append(piece)
+    return {key: _joined(files, key, found) for key, found in pieces.items()}
 
 
-def _joined(files: Files, pieces: list[Piece], label: str) -> Pieced:
+def _joined(files: Files, key: Key, pieces: list[Piece]) -> Pieced:
     """No file has the whole shape, so it is as far as the pieces reach."""
-    check_replicas(files, pieces, label)
     full = [piece for piece in pieces if piece.size] or pieces[:1]
     ends = (map(sum, zip(piece.start, piece.shape, strict=True)) for piece in full)
-    return Pieced.of(full[0].dtype, tuple(map(max, zip(*ends, strict=False))), full, label)
+    return join(files, key, full[0].dtype, tuple(map(max, zip(*ends, strict=False))), full)
 
 
 def check_last_rank(tensors: Mapping[str, Pieced], config: Document, label: str) -> list[Note]:

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import prod
 from threading import Event
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fp8convert.storage.files import Files, Reader, Span
-from fp8convert.storage.trainers.checksums import CheckedReader, Checksums
-from fp8convert.storage.trainers.pieces import Member, Pieced, Shape, dense_strides, is_dense, reach
+from fp8convert.storage.trainers.checksums import Checksums
+from fp8convert.storage.trainers.pieces import Piece, Pieced, Shape, dense_strides, is_dense, reach
 
 _OPEN_FILES = 8  # for each thread, however many ranks there were
 _MOST_AT_ONCE = 1 << 20  # bytes that are read aside, to be copied to their places
@@ -20,22 +20,19 @@ _WORTH_A_READ = 1 << 14  # fewer bytes than this cost less to read through than 
 
 
 class Extent(NamedTuple):
-    """Bytes of a shard: a run of one file, or else a whole tensor that has to be gathered."""
+    """Bytes of a shard."""
 
     start: int
     end: int
-    file: str = ""
-    offset: int = 0
-    member: Member | None = None
-    tensor: Pieced | None = None
+    source: Piece | Pieced  # a run of one file, or a whole tensor that has to be gathered
 
 
 def extents_of(tensor: Pieced, start: int) -> list[Extent]:
     strides, runs, at = dense_strides(tensor.shape), [], start
     for piece in tensor.pieces:
         if not (is_dense(piece.shape, piece.strides) and is_dense(piece.shape, strides)):
-            return [Extent(start, start + tensor.size, tensor=tensor)]
-        runs.append(Extent(at, at := at + piece.size, piece.file, piece.offset, piece.member))
+            return [Extent(start, start + tensor.size, tensor)]
+        runs.append(Extent(at, at := at + piece.size, piece))
     return runs
 
 
@@ -54,51 +51,62 @@ class PiecesReader(Reader):
         self._checksums = checksums
         self._readers: dict[str, Reader] = {}
         self._spans = defaultdict[str, list[Span]](list)
-        for extent, start, end in (found for span in spans for found in self._within(*span)):
-            shift = extent.offset - extent.start
-            self._spans[extent.file].append((start + shift, end + shift))
+        for source, at, size in (found for span in spans for found in self._within(*span)):
+            if isinstance(source, Piece):
+                self._spans[source.file].append((source.offset + at, source.offset + at + size))
 
-    def _within(self, start: int, end: int) -> Iterator[tuple[Extent, int, int]]:
+    def _within(self, start: int, end: int) -> Iterator[tuple[Piece | Pieced, int, int]]:
+        """Yield the sources of a range of the shard, each with an offset into it and a size."""
         index = bisect_right(self._extents, start, key=lambda extent: extent.end)
         while start < end:
             extent, index = self._extents[index], index + 1
-            yield extent, start, (start := min(end, extent.end))
+            yield extent.source, start - extent.start, min(end, extent.end) - start
+            start = extent.end
 
-    def _reader(self, name: str, member: Member | None) -> Reader:
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        for source, at, size in self._within(offset, offset + len(buffer)):
+            part, buffer = buffer[:size], buffer[size:]
+            if isinstance(source, Piece):
+                self._read(source, part, at)
+            else:
+                self._gather(source, np.frombuffer(part, np.uint8), at)
+
+    def _read(self, piece: Piece, buffer: memoryview, offset: int) -> None:
+        name, at = piece.file, piece.offset + offset
         if name not in self._readers:
             if len(self._readers) == _OPEN_FILES:
                 self._readers.pop(next(iter(self._readers))).close()
             self._readers[name] = self._files.open(name, self._spans.pop(name, ()), self._stop)
-        if not member:
-            return self._readers[name]
-        return CheckedReader(self._readers[name], self._files.label(name), member, self._checksums)
+        (reader := self._readers[name]).read_into(buffer, at)
+        if piece.member:
+            self._checksums.check(reader, self._files.label(name), piece.member, buffer, at)
 
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        for extent, start, end in self._within(offset, offset + len(buffer)):
-            part, at = buffer[start - offset : end - offset], start - extent.start
-            if extent.tensor:
-                self._gather(extent.tensor, part, at)
-            else:
-                self._reader(extent.file, extent.member).read_into(part, extent.offset + at)
-
-    def _gather(self, tensor: Pieced, buffer: memoryview, offset: int) -> None:
+    def _gather(self, tensor: Pieced, out: NDArray[np.uint8], offset: int) -> None:
+        """An item's bytes count as a last dimension, so a range may start inside an item."""
         itemsize = tensor.pieces[0].itemsize
-        if offset % itemsize or len(buffer) % itemsize:
-            skip = offset % itemsize
-            whole = memoryview(bytearray(-(-(skip + len(buffer)) // itemsize) * itemsize))
-            self._gather(tensor, whole, offset - skip)
-            buffer[:] = whole[skip : skip + len(buffer)]
-            return
-        items, first = np.frombuffer(buffer, f"u{itemsize}"), offset // itemsize
-        for start, shape in _boxes(tensor.shape, first, first + len(items)):
-            box, items = items[: prod(shape)].reshape(shape), items[prod(shape) :]
+        for start, shape in _boxes((*tensor.shape, itemsize), offset, offset + len(out)):
+            box, out = out[: prod(shape)].reshape(shape), out[prod(shape) :]
             for piece in tensor.pieces:
-                low = np.maximum(start, piece.start)
-                high = np.minimum(np.add(start, shape), np.add(piece.start, piece.shape))
+                corner = (*piece.start, 0)
+                low = np.maximum(start, corner)
+                high = np.minimum(np.add(start, shape), np.add(corner, (*piece.shape, itemsize)))
                 if (low < high).all():
-                    at = piece.offset + int(np.dot(low - piece.start, piece.strides)) * itemsize
+                    strides = (*(step * itemsize for step in piece.strides), 1)
                     part = box[tuple(map(slice, low - start, high - start))]
-                    _fill(part, self._reader(piece.file, piece.member), at, piece.strides)
+                    self._fill(part, piece, int(np.dot(low - corner, strides)), strides)
+
+    def _fill(self, part: NDArray[np.uint8], piece: Piece, offset: int, strides: Shape) -> None:
+        """Read a strided box. Halve it while it spans too many bytes, or mostly those of others."""
+        size = reach(part.shape, strides)
+        if size <= min(_MOST_AT_ONCE, max(_WORTH_A_READ, 4 * part.size)):
+            self._read(piece, data := memoryview(bytearray(size)), offset)
+            part[...] = np.ndarray(part.shape, np.uint8, data, strides=strides)
+            return
+        axis = max((i for i, n in enumerate(part.shape) if n > 1), key=strides.__getitem__)
+        half, before = part.shape[axis] // 2, (slice(None),) * axis
+        self._fill(part[(*before, slice(half))], piece, offset, strides)
+        offset += half * strides[axis]
+        self._fill(part[(*before, slice(half, None))], piece, offset, strides)
 
     def close(self) -> None:
         for reader in self._readers.values():
@@ -114,17 +122,3 @@ def _boxes(shape: Shape, first: int, end: int) -> Iterator[tuple[Shape, Shape]]:
         count = min(shape[axis] - start[axis], (end - first) // strides[axis])
         yield start, (*[1] * axis, count, *shape[axis + 1 :])
         first += count * strides[axis]
-
-
-def _fill(part: NDArray[Any], reader: Reader, offset: int, strides: Shape) -> None:
-    """Read a strided box. Halve it while it spans too many bytes, or mostly those of others."""
-    size = reach(part.shape, strides) * part.itemsize
-    if size <= min(_MOST_AT_ONCE, max(_WORTH_A_READ, 4 * part.nbytes)):
-        steps = [step * part.itemsize for step in strides]
-        part[...] = np.ndarray(part.shape, part.dtype, reader.read(size, offset), strides=steps)
-        return
-    axis = max((i for i, n in enumerate(part.shape) if n > 1), key=strides.__getitem__)
-    half, before = part.shape[axis] // 2, (slice(None),) * axis
-    _fill(part[(*before, slice(half))], reader, offset, strides)
-    offset += half * strides[axis] * part.itemsize
-    _fill(part[(*before, slice(half, None))], reader, offset, strides)

@@ -1,9 +1,7 @@
 """Tell which trainer's save a source is, and join its weights to its config and tokenizer."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 from fp8convert.errors import BrokenCheckpoint, Fp8ConvertError
 from fp8convert.storage.account import Part
@@ -33,12 +31,7 @@ _OTHER_TRAINERS = {
         "the zero_to_fp32.py that lies with it, and convert what that writes."
     ),
 }
-
-
-class _Save(NamedTuple):
-    read: Callable[[Unread], dict[Key, Pieced]]
-    lists: tuple[str, ...] = ()  # the files that say where its tensors lie
-    counts_ranks: bool = True
+_Save = tuple[dict[Key, Pieced], list[str]]  # its tensors, and the files that list them
 
 
 def open_save(
@@ -51,20 +44,20 @@ def open_save(
     folder = _VERL_CONFIG if nested else ""
     holder, name = (configured, CONFIG) if configured else (files, folder + CONFIG)
     config = holder.document(name) if name in holder.sizes else {}
-    if not (save := _recognize(files, config)):
-        return files
     unread: Unread = {}
-    state = save.read(unread)
+    if not (save := _read(files, config, unread)):
+        return files
+    state, lists = save
     check_count(files, len(state))
     finder = ModelFinder(files, leave_out)
     tensors, notes = finder.find(state, unread, config)
-    if not save.counts_ranks:
+    used = {*lists, *(piece.file for tensor in state.values() for piece in tensor.pieces)}
+    if any(map(rank_safetensors.SHARD.fullmatch, used)):
         notes += rank_safetensors.check_last_rank(tensors, config, files.label())
     _refuse_remote_views(files, tensors.values())
-    shards = VirtualShards(files, tensors, save.lists)
-    used = {*save.lists, *(piece.file for tensor in state.values() for piece in tensor.pieces)}
+    shards = VirtualShards(files, tensors, lists)
     routes: dict[str, tuple[Files, str]] = {name: (shards, name) for name in shards.sizes}
-    account = [*files.account, *finder.account]
+    account = [*files.account, *finder.parts.values()]
     for real in sorted(files.sizes):
         if real in used or ranks.RANK.fullmatch(real):
             account.append(Part(files.origin.name, "file", real, "used", "the weights"))
@@ -84,30 +77,30 @@ def _is_of_the_trainer(name: str, folder: str) -> bool:
     return bool(_OF_THE_TRAINER.fullmatch(name) or SHARD.fullmatch(name)) or name == INDEX
 
 
-def _recognize(files: Files, config: Document) -> _Save | None:
+def _read(files: Files, config: Document, unread: Unread) -> _Save | None:
     """Take the files that transformers would load, and else a trainer's own."""
     if name := files.only_shard:
-        return _single_file(files, name)
+        return _single_file(files, name, unread)
     if named_weights(config) in files.sizes:
         return None
     names = [name for name in files.sizes if "/" not in name and name not in ADAPTERS]
     if any(map(rank_safetensors.SHARD.fullmatch, names)):
-        return _Save(partial(rank_safetensors.read_rank_safetensors, files), counts_ranks=False)
+        return rank_safetensors.read_rank_safetensors(files, unread), []
     if name := next(filter(names.__contains__, pytorch.WHOLE), None):
-        return _Save(partial(pytorch.read_state, files, name))
+        return pytorch.read_state(files, name, unread), []
     safetensors = [name for name in names if name.endswith(".safetensors") and name[0] != "."]
     has_model = any(name.startswith(("model", "consolidated")) for name in safetensors)
     has_index, has_pickles = pytorch.INDEX in names, any(map(pytorch.NUMBERED.fullmatch, names))
     # A download of only the safetensors shards may bring the pickles' index too.
     if (has_index and not safetensors) or (has_pickles and (has_index or not has_model)):
-        return _Save(partial(pytorch.read_shards, files), (pytorch.INDEX,))
+        return pytorch.read_shards(files, unread), [pytorch.INDEX]
     if has_model:
         return None
     if any(map(ranks.RANK.fullmatch, names)):
-        return _Save(partial(ranks.read_ranks, files, config))
+        return ranks.read_ranks(files, config, unread), []
     if not safetensors:
         _refuse_other_trainers(files)
-    return _distributed(files)
+    return _distributed(files, unread)
 
 
 def _refuse_other_trainers(files: Files) -> None:
@@ -116,21 +109,21 @@ def _refuse_other_trainers(files: Files) -> None:
             raise Fp8ConvertError(f"{files.label()} {text}")
 
 
-def _distributed(files: Files) -> _Save | None:
+def _distributed(files: Files, unread: Unread) -> _Save | None:
     folders = {name[: name.rfind("/") + 1] for name in files.sizes if name.endswith(".distcp")}
     for folder in "", _ACCELERATE:
         if folder in folders:
-            return _Save(partial(distcp.read_distcp, files, folder), (folder + distcp.METADATA,))
+            return distcp.read_distcp(files, folder, unread), [folder + distcp.METADATA]
     return None
 
 
-def _single_file(files: Files, name: str) -> _Save | None:
+def _single_file(files: Files, name: str, unread: Unread) -> _Save | None:
     parts = pytorch.NUMBERED, ranks.RANK, rank_safetensors.SHARD
     listed = name.endswith((".distcp", distcp.METADATA, pytorch.INDEX))
     if listed or any(part.fullmatch(name) for part in parts):
         raise BrokenCheckpoint(f"{files.label()} is only one part of a model. Give its folder.")
     if name.endswith(_PICKLED) and name not in ADAPTERS:
-        return _Save(partial(pytorch.read_state, files, name))
+        return pytorch.read_state(files, name, unread), []
     return None
 
 

@@ -56,6 +56,11 @@ def test_a_name_outside_the_allow_list_is_refused_and_not_run(form, protocol, tm
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_name_that_utf8_cannot_hold_is_refused(tmp_path, dst):
+    torch.save(decoder() | {"model.\ud800": gaussian(2)}, tmp_path / "model.pt")
+    assert_refused(tmp_path / "model.pt", dst, "model.pt is damaged")
+
+
 def test_an_allowed_name_is_not_called_either():
     call, _ = unpickle(b"\x80\x02cbuiltins\ngetattr\n(K\x01\x8c\x04realtR.", "it")
     assert (call.name, call.arguments) == ("getattr", (1, "real"))
