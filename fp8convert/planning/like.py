@@ -1,6 +1,6 @@
 """What a conversion takes over from a `--like` reference, besides its settings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from fp8convert.errors import Fp8ConvertError
@@ -73,20 +73,14 @@ def precisions_of(reference: Checkpoint) -> dict[str, bool]:
 
 
 def compare_names(
-    ours: Sequence[Tensor], reference: Checkpoint, model: Architecture, restore_mtp: bool
+    source: Sequence[Tensor], reference: Checkpoint, model: Architecture, restore_mtp: bool
 ) -> tuple[list[Tensor], list[Note]]:
     """Return the reference's tensors to restore, and notes on tensors that only one side has."""
-    label = reference.name
-
-    def key(tensor: Tensor) -> str:
-        return experts_module(tensor.name) or tensor.name
-
-    mine = {key(t): t for t in ours if not is_of_activations(t.name)}
-    theirs = {key(t): t for t in reference.tensors.values() if not is_of_activations(t.name)}
+    label, mine, theirs = reference.name, _by_module(source), _by_module(reference.tensors.values())
     if not any(theirs[name].dtype in ELEMENTS for name in mine.keys() & theirs.keys()):
         raise Fp8ConvertError(
             f"No quantized weight of {label} is in the source: it has "
-            f"{reference.quantized[0].name}, and the source has {ours[-1].name}. "
+            f"{reference.quantized[0].name}, and the source has {source[-1].name}. "
             "Give --like the release of the same model."
         )
     missing = theirs.keys() - mine.keys()
@@ -111,7 +105,16 @@ def compare_names(
     notes = [
         Note(f"{text}: {some(in_order(names))}.", warn) for names, text, warn in reports if names
     ]
-    return [t for t in reference.tensors.values() if restore_mtp and key(t) in mtp], notes
+    return [t for t in reference.tensors.values() if restore_mtp and _key(t) in mtp], notes
+
+
+def _key(tensor: Tensor) -> str:
+    """A layer's experts count as one, since one side may have them fused."""
+    return experts_module(tensor.name) or tensor.name
+
+
+def _by_module(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+    return {_key(tensor): tensor for tensor in tensors if not is_of_activations(tensor.name)}
 
 
 def restored_parameters(
