@@ -84,10 +84,6 @@ class Checkpoint:
         return {name: p.scales for name, p in self.parameters.items() if p.scales}
 
     @cached_property
-    def global_scales(self) -> dict[str, Tensor]:
-        return {name: p.global_scale for name, p in self.parameters.items() if p.global_scale}
-
-    @cached_property
     def stored(self) -> dict[str, Tensor]:
         return {name: p.stored for name, p in self.parameters.items() if p.stored}
 

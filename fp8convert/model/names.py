@@ -30,16 +30,16 @@ def module_of(name: str) -> str:
 
 def template_of(name: str) -> str:
     """Replace each layer or expert index with `*`."""
-    layer, experts, rest = name.partition(".experts.")
+    layer, _, rest = name.partition(".experts.")
     index, dot, last = rest.partition(".")
     if index.isdecimal() and dot:  # most names are experts', whose pieces repeat and are cached
-        return f"{_starred(layer)}{experts}*.{_starred(last)}"
+        return _of_expert(layer, last)
     return _INDEX.sub("*", name)
 
 
 @lru_cache(maxsize=256)
-def _starred(piece: str) -> str:
-    return _INDEX.sub("*", f".{piece}")[1:]
+def _of_expert(layer: str, last: str) -> str:
+    return _INDEX.sub("*", f"{layer}.experts.*.{last}")
 
 
 def layer_of(name: str) -> int | None:

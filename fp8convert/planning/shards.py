@@ -62,10 +62,10 @@ class _Shard:
 
     def known(self) -> Known:
         yield 0, self.layout.header()
-        offsets = self.layout.offsets()
-        for unit in self._units:
-            if isinstance(unit.fill, bytes):
-                yield offsets[unit.output.tensor.name], unit.fill
+        filled = {u.output.tensor.name: u.fill for u in self._units if isinstance(u.fill, bytes)}
+        offsets = self.layout.offsets() if filled else {}
+        for name, data in filled.items():
+            yield offsets[name], data
 
     def jobs(self) -> Iterator[Job]:
         offsets = self.layout.offsets()
@@ -80,15 +80,14 @@ class _Shard:
 
 
 def _placed(output: Parameter, offsets: Mapping[str, int]) -> Parameter:
-    def placed(tensor: Tensor, name: str) -> Tensor:
-        return Tensor(tensor.name, tensor.dtype, tensor.shape, offsets.get(name, -1))
-
-    tensor, scales, scheme, fused, global_scale, stored = output
+    """A table's shared scale gets the offset -1 in the shards that do not hold it."""
+    tensor, scales, scheme, fused, number, stored = output
+    offset = offsets[(stored or tensor).name]
     return Parameter(
-        placed(tensor, (stored or tensor).name),
-        scales and placed(scales, scales.name),
+        Tensor(tensor.name, tensor.dtype, tensor.shape, offset),
+        scales and Tensor(scales.name, scales.dtype, scales.shape, offsets.get(scales.name, -1)),
         scheme,
         fused,
-        global_scale and placed(global_scale, global_scale.name),
-        stored and placed(stored, stored.name),
+        number and Tensor(number.name, number.dtype, number.shape, offsets[number.name]),
+        stored and Tensor(stored.name, stored.dtype, stored.shape, offset),
     )

@@ -198,10 +198,11 @@ class Units:
         origin = self._origins[name]
         if isinstance(origin, Weight):
             return [origin]
-        weights = list(self._source.parameter(origin).weights())
-        if len(weights) == 1 and len(origin.shape) == 2:
-            self._origins[name] = weights[0]
-        return weights
+        source = self._source.parameter(origin)
+        if len(origin.shape) > 2 or (source.scheme and source.scheme.slabs > 1):
+            return list(source.weights())
+        self._origins[name] = weight = source.matrix()
+        return [weight]
 
     @cached_property
     def _loaded_as_fp16(self) -> bool:

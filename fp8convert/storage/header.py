@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from json.encoder import encode_basestring
 from math import prod
 from operator import itemgetter
@@ -74,15 +74,20 @@ def refuse_tiny_matrices(stack: Tensor) -> None:
 def _parse(text: bytes, data_start: int, file: str) -> list[Tensor]:
     # The official reader rejects -0 as a float. The slow hook is used only if the text has one.
     integers = (lambda digits: -1 if digits == "-0" else int(digits)) if b"-0" in text else None
-    entries = json.loads(text.decode(), object_pairs_hook=_without_repeats, parse_int=integers)
+    entries = json.loads(text.decode(), parse_int=integers)
     if not isinstance(entries, dict):
         raise _Broken("it is not a JSON object")
+    # json keeps only the last of two equal keys. None was lost if each colon has its key.
+    keys = len(entries) + sum([len(entry) for entry in entries.values() if type(entry) is dict])
+    if keys != text.count(b":"):
+        json.loads(text.decode(), object_pairs_hook=_refuse_repeats)
     metadata = entries.pop("__metadata__", None)
     if metadata is not None and not (
         isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())
     ):
         raise _Broken("its metadata does not map strings to strings")
-    "".join((*metadata, *metadata.values()) if metadata else ()).encode()  # refuses lone surrogates
+    # This refuses a lone surrogate, which JSON can hold but UTF-8 cannot.
+    "".join(chain(entries, *(metadata or {}).items())).encode()
     placed = [_tensor(name, entry, data_start, file) for name, entry in entries.items()]
     placed.sort(key=itemgetter(0, 1))
     last = 0
@@ -93,15 +98,13 @@ def _parse(text: bytes, data_start: int, file: str) -> list[Tensor]:
     return [tensor for _, _, tensor in placed]
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(entries := dict(pairs)) < len(pairs):
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    if len(dict(pairs)) < len(pairs):
         raise _Broken(f"it names {Counter(key for key, _ in pairs).most_common(1)[0][0]} twice")
-    return entries
 
 
 def _tensor(name: str, entry: Any, data_start: int, file: str) -> tuple[int, int, Tensor]:
     """Validate one header entry, and return its data offsets and its tensor."""
-    name.encode()  # refuses a lone surrogate, which JSON can hold but UTF-8 cannot
     try:
         dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
         valid_offsets = type(begin) is type(end) is int and begin >= 0 and 0 <= end < 1 << 63

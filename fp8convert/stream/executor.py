@@ -27,6 +27,7 @@ from fp8convert.stream.strips import strips_of, tiling_of
 
 _OPEN_TASKS = 8
 _OPEN_FILES = 2  # a stretch ends once it reads more
+_LEAST_ADVANCE = 1 << 16  # bytes; reporting each tiny strip would slow it down
 
 _Spans = dict[str, list[Span]]  # the coming reads of each file
 
@@ -50,7 +51,7 @@ class Executor:
         budget: Budget,
         advance: Advance,
     ) -> None:
-        """`advance` is called with the size of each finished strip, by one thread at a time."""
+        """`advance` is called with the size of finished strips, by one thread at a time."""
         self._files, self.budget, self._advance = files, budget, advance
         self._backends = cycle(backends)  # each new thread takes the next
         self._taking, self._advancing = threading.Lock(), threading.Lock()
@@ -135,13 +136,17 @@ class Executor:
                 name: readers.enter_context(closing(self._files.open(name, reads, self._stop)))
                 for name, reads in spans.items()
             }
+            done = 0
             for strip in stretch:
                 if self._stop.is_set():
                     return
                 work.clear()
                 strip.run(work)
-                with self._advancing:
-                    self._advance(strip.size)
+                done += strip.size
+                if done >= _LEAST_ADVANCE or strip is stretch[-1]:
+                    with self._advancing:
+                        self._advance(done)
+                    done = 0
         if sink:
             work.sink.finish()
 

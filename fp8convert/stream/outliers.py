@@ -4,6 +4,7 @@ It goes by the codes and scales alone, so `convert` stops on what `verify` fails
 stay far below one of the two limits or both: docs/checks.md has the figures.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,15 +23,17 @@ _LARGE_ONE_IN = 16  # so many of the weights around an outlier may be large too
 
 
 def may_have_outlier(data: WeightData) -> bool:
-    """Tell from the largest scale alone, which costs next to nothing."""
+    """Tell from the largest scale alone, which costs next to nothing. True also if that is NaN."""
     if not data.weight.scheme or data.scales is None:
         return False
-    return data.largest_scale * data.weight.scheme.element.maximum > LEAST_OUTLIER
+    return not data.largest_scale * data.weight.scheme.element.maximum <= LEAST_OUTLIER
 
 
 def find_outlier(data: WeightData) -> tuple[int, int] | None:
     """Return the row and the column of an outlier in a tile of codes, if it has one."""
-    return _search(data) if may_have_outlier(data) else None
+    if not may_have_outlier(data) or math.isnan(data.largest_scale):
+        return None
+    return _search(data)
 
 
 @np.errstate(all="ignore")

@@ -12,7 +12,7 @@ from fp8convert.quant.schemes import WHOLE
 from fp8convert.storage.matrix import Matrix
 from fp8convert.stream.buffers import Budget, Strip, Tile, Tiling, Workspace
 from fp8convert.stream.jobs import Job
-from fp8convert.stream.outliers import find_outlier
+from fp8convert.stream.outliers import find_outlier, may_have_outlier
 from fp8convert.stream.peaks import GroupPeaks, SharedAmax, with_amax
 from fp8convert.stream.recode import (
     check_finite,
@@ -67,9 +67,10 @@ class RecodeStrip(NamedTuple):
         arrays = list(map(work.array, writes))
         target = WeightData(job.target, *arrays)
         exact = recode(job, source, target, work.backend, amax)
-        if target.scales is not None and not math.isfinite(target.largest_scale):
-            check_finite(source, dtype)
-        _refuse_outlier(job.source, target)
+        if may_have_outlier(target):
+            if not math.isfinite(target.largest_scale):
+                check_finite(source, dtype)
+            _refuse_outlier(job.source, target)
         self.stats.add(self._measure(source, target, exact))
         # The pieces of a block that is larger than a tile all write its scale, with the same value.
         for matrix, bits in zip(writes, arrays, strict=True):
