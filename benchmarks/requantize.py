@@ -25,7 +25,7 @@ TARGETS = {
 # The command, with the measurement of the error changed.
 _PATCHED = "import fp8convert.stream.strips as s; {}; from fp8convert.__main__ import main; main()"
 MEASURING = {
-    "no row": "s._measure = lambda *_: s.Stats(largest=1, exact=False)",
+    "no row": "s.RecodeStrip._measure = lambda *_: s.Stats(largest=1, exact=False)",
     "1 row in 61": "pass",
     "every row": "s.SAMPLE_STEP = 1",
 }

@@ -79,14 +79,6 @@ class Checkpoint:
     def fused(self) -> dict[str, Fused]:
         return {name: p.fused for name, p in self.parameters.items() if p.fused}
 
-    @cached_property
-    def scales(self) -> dict[str, Tensor]:
-        return {name: p.scales for name, p in self.parameters.items() if p.scales}
-
-    @cached_property
-    def stored(self) -> dict[str, Tensor]:
-        return {name: p.stored for name, p in self.parameters.items() if p.stored}
-
     @property
     def unmerged(self) -> "Checkpoint":
         """The model that says how this one was quantized, if it was."""

@@ -47,7 +47,7 @@ class Dtype(IntEnum):
     def amax(self, bits: Bits) -> float:
         """Return the largest magnitude of the weights, or NaN if any is NaN."""
         # The signed max finds the largest positive value, and the unsigned max the most negative.
-        signed = bits.view(np.int16 if bits.itemsize == 2 else np.int32)
+        signed = bits.view(np.int16) if bits.itemsize == 2 else bits.view(np.int32)
         peak = max(largest(signed), largest(bits) & ~self.sign)
         if self is Dtype.F16:
             return float(struct.unpack("<e", peak.to_bytes(2, "little"))[0])
