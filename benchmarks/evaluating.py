@@ -29,7 +29,7 @@ def run(settings: Settings) -> None:
 def _times(settings: Settings) -> list[str]:
     model, out, text = real_model(), settings.scratch / "out", settings.scratch / "text.txt"
     fp8convert.convert(model, out, overwrite=True)
-    text.write_text(words := str(built_in(FOR_CALIBRATION).parts[0]))
+    text.write_text(words := "".join(built_in(FOR_CALIBRATION).pieces()))
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     ids = transformers.AutoTokenizer.from_pretrained(model)(words, return_tensors="pt").input_ids
 
@@ -81,7 +81,7 @@ def _write_runnable(base: Path, text: Path) -> None:
     for name in "tokenizer.json", "tokenizer_config.json":
         shutil.copy(real_model() / name, base)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
-    words = str(built_in(FOR_CALIBRATION).parts[0]).split()
+    words = "".join(built_in(FOR_CALIBRATION).pieces()).split()
     known = (w for w in words if max(tokenizer(f" {w}").input_ids) < LLAMA["vocab_size"])
     ids = tokenizer(" " + " ".join(known)).input_ids[:TOKENS]
     text.write_text(tokenizer.decode(ids).strip())  # as `eval` reads it

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from fp8convert.cli.output import print_line, print_table, print_text
 from fp8convert.cli.tables import Row
+from fp8convert.evaluate.results import CURVE_COLUMNS, GROUP_COLUMNS
 from fp8convert.messages import (
     counted,
     format_size,
@@ -286,29 +287,13 @@ def eval(result: fp8convert.EvalResult) -> None:
 def sensitivity(result: fp8convert.SensitivityResult) -> None:
     print_line("Ranked", _GOOD, f"{counted(len(result.groups), 'group')} of {result.source}")
     _facts(**result.describe())
-    shown = [group for at, group in enumerate(result.groups) if group.keep or at < _MOST_SHOWN]
-    total, weights = result.kl or 1, sum(group.weights for group in result.groups)
+    shown = [row for at, row in enumerate(result.group_rows()) if "keep" in row or at < _MOST_SHOWN]
     print()
-    print_table(
-        ("group", "KL", "of all KL", "of weights", "action"),
-        (
-            (
-                group.name,
-                f"{group.kl:.5f}",
-                percent(group.kl / total),
-                percent(group.weights / weights),
-                "keep" if group.keep else "quantize",
-            )
-            for group in shown
-        ),
-    )
+    print_table(GROUP_COLUMNS, shown)
     if len(result.groups) > len(shown):
         print(f"and {len(result.groups) - len(shown):,} more; --json and --html have them all")
     print()
-    print_table(
-        ("weights kept", "size", "KL"),
-        ((percent(p.kept_share), format_size(p.output_bytes), f"{p.kl:.5f}") for p in result.curve),
-    )
+    print_table(CURVE_COLUMNS, (point.cells() for point in result.curve))
 
 
 def upload(result: fp8convert.UploadResult) -> None:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import adapter_of, with_adapter
@@ -21,7 +21,7 @@ from fp8convert.compare.pairs import SOURCE_LABELS, Pairing, pair_up
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
 from fp8convert.evaluate.results import EvalResult
-from fp8convert.evaluate.texts import FOR_EVAL, built_in, read_text
+from fp8convert.evaluate.texts import FOR_EVAL, Text, built_in
 from fp8convert.formats.checkpoint import Checkpoint, read_checkpoints
 from fp8convert.formats.config import STATIC, UNQUANTIZED
 from fp8convert.messages import Progress, some
@@ -33,7 +33,6 @@ from fp8convert.storage.sources import JoinedFiles, finished, locate
 
 if TYPE_CHECKING:
     from fp8convert.evaluate.activations import Activations
-    from fp8convert.evaluate.scoring import Scores
 
 __all__ = ["EvalResult", "eval"]
 _DESTROYED_ABOVE = 1  # nats; FP8 costs about a hundredth of that
@@ -84,8 +83,7 @@ def eval(
         raise Fp8ConvertError("Set --max-tokens to 2 or more, and --min-top1 between 0 and 1.")
     one_of("--activation-scales", activation_scales, ["float", "ue8m0"])
     activations = activations or activation_scales is not None
-    thresholds = _Thresholds(max_kl, min_top1, max_perplexity_ratio)
-    words = read_text(text) if text else built_in(FOR_EVAL)
+    words = Text(text) if text else built_in(FOR_EVAL)
     card = check_card(checkpoint) if update_card else None
     files = JoinedFiles()
     located = finished(locate(checkpoint, download))
@@ -109,21 +107,24 @@ def eval(
     inputs = _inputs_of(quantized, files, activations, activation_scales, report)
     reference, model = (models.Model(files, side, place, base) for side in (base, quantized))
     product = inputs.product if inputs else deferred.multiply
-    scores = scoring.score(reference, model, tokens.windows(), report, product)
+    cut = tokens.windows()
+    scores = scoring.score(reference, model, cut, report, product)
+    figures: dict[str, Any] = {name: x if math.isfinite(x) else None for name, x in scores.items()}
+    thresholds = list(_judged(scores, max_kl, min_top1, max_perplexity_ratio))
 
     faults, unchecked = check_weights(pairing, model.used, files, report)
     faults += faults_for_loaders(quantized, files)
-    failures = thresholds.failures(scores) + faults
-    unchecked = [*_unchecked(base, thresholds, inputs), *unchecked]
+    failures = [*_broken(scores, max_kl), *(why for _, met, why in thresholds if not met), *faults]
+    unchecked = [*_unchecked(base, bool(thresholds), inputs), *unchecked]
     unchecked += unused_scales(quantized, activations)
     result = EvalResult(
         ok=not (failures or (strict and (warnings or unchecked))),
         checkpoint=os.fspath(checkpoint),
         source=os.fspath(source),
-        tokens=scores.tokens,
+        tokens=sum(len(window) - 1 for window in cut),
         activations=activations,
         dtype="F32",
-        **_figures(scores),
+        **figures,
         failures=tuple(failures),
         seconds=report.seconds,
         notes=report.texts(warnings=False),
@@ -142,7 +143,7 @@ def eval(
     context = Context(
         listing.origin,
         Origin(adapter.name, adapter.revision) if adapter else None,
-        thresholds.met(scores),
+        {threshold: met for threshold, met, _ in thresholds},
         bool(base.quantized),
         conclusive=not (faults or unchecked),
     )
@@ -199,12 +200,10 @@ def _inputs_of(
     return inputs
 
 
-def _unchecked(
-    base: Checkpoint, thresholds: "_Thresholds", inputs: "Activations | None"
-) -> Iterator[str]:
+def _unchecked(base: Checkpoint, judged: bool, inputs: "Activations | None") -> Iterator[str]:
     from fp8convert.evaluate.models import other_task
 
-    if set(thresholds) == {None}:
+    if not judged:
         yield "the quality, since no threshold was given"
     if task := other_task(base):
         yield f"its own task, since it is {task} and was run as a decoder"
@@ -213,42 +212,27 @@ def _unchecked(
         yield f"what rounding the inputs of {some(names)} costs, since they stay in 16 bits here"
 
 
-def _figures(scores: "Scores") -> dict[str, Any]:
-    """Return the fields of `EvalResult` for each mean and its error."""
-    figures: dict[str, float] = {}
-    for name, mean in scores.means.items():
-        figures |= {name: mean.value, f"{name}_error": mean.error}
-    return {name: figure if math.isfinite(figure) else None for name, figure in figures.items()}
+def _broken(scores: dict[str, float], max_kl: float | None) -> Iterator[str]:
+    if not all(math.isfinite(scores[name]) for name in scores if not name.endswith("_error")):
+        yield "A figure is not a finite number, so one of the models is broken."
+    if max_kl is None and scores["kl"] > _DESTROYED_ABOVE:
+        yield (
+            f"The KL divergence, {scores['kl']:.4g}, is above {_DESTROYED_ABOVE}, so the model is "
+            "destroyed. `fp8convert verify --source` finds the cause."
+        )
 
 
-class _Thresholds(NamedTuple):
-    max_kl: float | None
-    min_top1: float | None
-    max_ratio: float | None
-
-    def met(self, scores: "Scores") -> dict[str, bool]:
-        return {threshold: is_met for threshold, is_met, _ in self._judged(scores)}
-
-    def failures(self, scores: "Scores") -> list[str]:
-        failures, kl = [], scores.kl.value
-        if not all(math.isfinite(mean.value) for mean in scores.means.values()):
-            failures.append("A figure is not a finite number, so one of the models is broken.")
-        if self.max_kl is None and kl > _DESTROYED_ABOVE:
-            failures.append(
-                f"The KL divergence, {kl:.4g}, is above {_DESTROYED_ABOVE}, so the model is "
-                "destroyed. `fp8convert verify --source` finds the cause."
-            )
-        return failures + [failure for _, is_met, failure in self._judged(scores) if not is_met]
-
-    def _judged(self, scores: "Scores") -> Iterator[tuple[str, bool, str]]:
-        """Yield each threshold in words, whether it is met, and the message if not."""
-        kl, top1, ratio = scores.kl.value, scores.top1.value, scores.perplexity_ratio.value
-        if (most := self.max_kl) is not None:
-            failure = f"The KL divergence, {kl:.4g}, is above {most}."
-            yield f"KL at most {most:g}", kl <= most, failure
-        if (least := self.min_top1) is not None:
-            failure = f"The top-1 agreement, {top1:.4g}, is below {least}."
-            yield f"top-1 at least {100 * least:g}%", top1 >= least, failure
-        if (most := self.max_ratio) is not None:
-            failure = f"The perplexity is {ratio:.4g} times the source's, above {most}."
-            yield f"perplexity ratio at most {most:g}", ratio <= most, failure
+def _judged(
+    scores: dict[str, float], max_kl: float | None, min_top1: float | None, max_ratio: float | None
+) -> Iterator[tuple[str, bool, str]]:
+    """Yield each threshold in words, whether it is met, and the message if not."""
+    kl, top1, ratio = scores["kl"], scores["top1"], scores["perplexity_ratio"]
+    if max_kl is not None:
+        failure = f"The KL divergence, {kl:.4g}, is above {max_kl}."
+        yield f"KL at most {max_kl:g}", kl <= max_kl, failure
+    if min_top1 is not None:
+        failure = f"The top-1 agreement, {top1:.4g}, is below {min_top1}."
+        yield f"top-1 at least {100 * min_top1:g}%", top1 >= min_top1, failure
+    if max_ratio is not None:
+        failure = f"The perplexity is {ratio:.4g} times the source's, above {max_ratio}."
+        yield f"perplexity ratio at most {max_ratio:g}", ratio <= max_ratio, failure

@@ -11,7 +11,7 @@ from fp8convert.commands.request import parse_request
 from fp8convert.commands.sources import read_source
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
-from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in, read_text
+from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
 from fp8convert.formats import FORMATS, PARAMS, format_of
 from fp8convert.formats.checkpoint import Checkpoint, read_checkpoint, sample_scales
 from fp8convert.formats.vendors import MISTRAL
@@ -130,7 +130,7 @@ def reference_template(
 
 def _calibration_text(options: Options) -> Text | None:
     paths = dict.fromkeys(filter(None, (options.get("calibration_text"), options.get("kv_text"))))
-    texts = list(map(read_text, paths))
+    texts = list(map(Text, paths))
     if len({text.digest for text in texts}) > 1:
         raise Fp8ConvertError(
             "--calibration-text and --kv-text differ, and one text gives all the scales. Drop "

@@ -10,9 +10,16 @@ from fp8convert.commands.prepare import prepare
 from fp8convert.commands.sensitivity_files import SensitivityFiles
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
-from fp8convert.evaluate.groups import best_within, curve_of, groups_of, ranked, rules_keeping
+from fp8convert.evaluate.groups import (
+    best_within,
+    curve_of,
+    groups_of,
+    point_of,
+    ranked,
+    rules_keeping,
+)
 from fp8convert.evaluate.results import SensitivityResult
-from fp8convert.evaluate.texts import FOR_CALIBRATION, built_in, read_text
+from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
 from fp8convert.formats.config import UNQUANTIZED
 from fp8convert.messages import Progress, percent, some
 from fp8convert.planning.record import as_rules
@@ -55,7 +62,7 @@ def sensitivity(
     if max_tokens < 2 or share >= 1:
         raise Fp8ConvertError("Set --max-tokens to 2 or more, and --budget below 100%.")
     one_of("--activation-scales", activation_scales, ["float", "ue8m0"])
-    words = read_text(text) if text else built_in(FOR_CALIBRATION)
+    words = Text(text) if text else built_in(FOR_CALIBRATION)
     inputs = (src, text, *(value for name, value in options.items() if name in _PATHS.split()))
     outputs = SensitivityFiles(write_rules, html, read_rules(options.get("rules")), inputs)
     outputs.check()
@@ -65,12 +72,7 @@ def sensitivity(
 
     place = memory.torch_device(device)
     conversion, files = prepare(
-        src,
-        options,
-        download=download,
-        calibrate=True,
-        device=parse_device(place),
-        report=report,
+        src, options, download=download, calibrate=True, device=parse_device(place), report=report
     )
     source, settings, groups = conversion.source, conversion.settings, groups_of(conversion)
     assert conversion.output
@@ -110,6 +112,7 @@ def sensitivity(
     before = set(conversion.plan.notes)
     report.add(note for note in after.plan.notes if note.warning and note not in before)
     report.add(outputs.notes_on(rules))
+    chosen = point_of(groups, kl, kept, conversion.plan.output_bytes)
     result = SensitivityResult(
         source=os.fspath(src),
         recipe=settings.recipe_name,
@@ -118,10 +121,9 @@ def sensitivity(
         text=words.name,
         tokens=sum(len(window) - 1 for window in cut),
         budget=share,
-        kept_share=sum(groups[key].weights for key in kept)
-        / sum(g.weights for g in groups.values()),
+        kept_share=chosen.kept_share,
         kl=sum(kl.values()),
-        kl_with_kept=sum(value for key, value in kl.items() if key not in kept),
+        kl_with_kept=chosen.kl,
         output_bytes=conversion.plan.output_bytes,
         output_bytes_with_kept=after.plan.output_bytes,
         rules_file=os.fspath(write_rules) if write_rules else None,

@@ -9,7 +9,7 @@ import torch
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate.deferred import Deferred, multiply
 from fp8convert.formats.checkpoint import Checkpoint
-from fp8convert.formats.config import DYNAMIC, STATIC, UNQUANTIZED
+from fp8convert.formats.config import STATIC, UNQUANTIZED
 from fp8convert.model.names import input_group, module_of
 from fp8convert.quant.reference import SAFETENSORS_DTYPES
 from fp8convert.quant.schemes import BLOCK_FP8, E2M1, E4M3, NVFP4, SCHEMES, WHOLE, Block, Scheme
@@ -18,8 +18,7 @@ from fp8convert.storage.files import Files
 from fp8convert.storage.matrix import Matrix, read_matrix
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
-# Ways to round inputs, besides DYNAMIC, STATIC and nvfp4. MX always has powers of two.
-_MX, _UNKNOWN = "mx", "unknown"
+_UNKNOWN = "unknown"  # a way to round inputs that is not modelled
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,7 @@ class Activations:
     @property
     def scales(self) -> str | None:
         """static, float, ue8m0 or nvfp4, or several joined by `+`. None if no input is rounded."""
-        ways = set(self._ways.values()) - {None, _UNKNOWN}
-        names = {_MX: "ue8m0", DYNAMIC: self._dynamic_recipe}
-        return "+".join(sorted({names.get(way, way) for way in ways if way})) or None
+        return "+".join(sorted(set(self._ways.values()) - {"", _UNKNOWN})) or None
 
     @property
     def not_modelled(self) -> list[str]:
@@ -51,28 +48,27 @@ class Activations:
         return [name for name, way in self._ways.items() if way == _UNKNOWN]
 
     @cached_property
-    def _ways(self) -> dict[str, str | None]:
+    def _ways(self) -> dict[str, str]:
         return {name: self._way(name, self.model.schemes[name]) for name in self.model.linears}
 
     @cached_property
     def _has_fp8_inputs_for_fp4(self) -> bool:
         return "W4A8" in str(self.model.quantization)  # ModelOpt's name for it
 
-    @property
-    def _dynamic_recipe(self) -> str:
-        config = self.model.quant_config
-        return self.asked or ("ue8m0" if config and config.powers_of_two else "float")
-
-    def _way(self, name: str, scheme: Scheme) -> str | None:
+    def _way(self, name: str, scheme: Scheme) -> str:
+        """Return one of the names in `scales`, or none for inputs that stay in 16 bits."""
         if _declared(self.model, name) == UNQUANTIZED:
-            return None
+            return ""
         is_static = input_group(name) in self.static
         if scheme.element.packed:  # under MXFP4, each engine and card makes its own choice
             is_nvfp4 = is_static and scheme.has_global_scale and not self._has_fp8_inputs_for_fp4
             return NVFP4.name if is_nvfp4 else _UNKNOWN
         if is_static:
             return STATIC
-        return _MX if scheme.fixed_scales else DYNAMIC
+        if scheme.fixed_scales:  # MX always has powers of two
+            return "ue8m0"
+        config = self.model.quant_config
+        return self.asked or ("ue8m0" if config and config.powers_of_two else "float")
 
     def rounding(self, name: str, scheme: Scheme) -> Rounding | None:
         way = self._way(name, scheme)
@@ -81,12 +77,12 @@ class Activations:
         if way == NVFP4.name:  # only the global scale is static
             amax = torch.tensor(self.static[input_group(name)] * E4M3.maximum)
             return partial(_by_token, NVFP4, "modelopt", amax)
-        if way in (None, _UNKNOWN):
+        if way in ("", _UNKNOWN):
             return None
         # Each token has a scale for each block of the weight's columns.
         cols = scheme.block.cols
         rows = SCHEMES["channel"] if cols == WHOLE else BLOCK_FP8.with_block(Block(1, cols))
-        return partial(_by_token, rows, "ue8m0" if way == _MX else self._dynamic_recipe, None)
+        return partial(_by_token, rows, way, None)
 
     def product(self, inputs: torch.Tensor, weight: Deferred) -> torch.Tensor:
         scheme = self.model.schemes.get(name := next(weight.sources()))

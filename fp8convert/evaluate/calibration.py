@@ -12,7 +12,7 @@ from fp8convert.evaluate.deferred import Deferred, multiply
 from fp8convert.evaluate.memory import tokens_at_once, torch_device
 from fp8convert.evaluate.models import Model, failures_of
 from fp8convert.evaluate.texts import Text
-from fp8convert.evaluate.windows import WINDOW, batches, padded, tokenize
+from fp8convert.evaluate.windows import WINDOW, batches, tokenize
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.messages import Note, Progress
 from fp8convert.model.names import input_group
@@ -73,34 +73,28 @@ def calibrate(
     # transformers is renaming it, and warns of the old name where a family has the new one.
     keywords = signature(model.network.forward).parameters
     keyword = "cache" if "cache" in keywords else "past_key_values"
-    lengths, at_once = list(map(len, windows)), tokens_at_once(source, WINDOW, place, kv_cache)
-    with (
-        failures_of(f"run {source.name}"),
-        torch.no_grad(),
-        report.counting("calibrating", sum(lengths), "tokens") as advance,
-    ):
-        for batch in batches(lengths, at_once, pad=False):
-            ids, more = padded([windows[at] for at in batch]), {}
+    at_once = tokens_at_once(source, WINDOW, place, kv_cache)
+    with failures_of(f"run {source.name}"), torch.no_grad():
+        for _, ids, _ in batches(windows, at_once, report, "calibrating", pad=False):
+            more = {}
             if kv_cache:
                 more = {keyword: Recording(config=model.network.config), "use_cache": True}
             hidden = model.hidden(ids, product, **more)
             if (head := input_group(model.head)) in inputs:
                 record(of_inputs, head, hidden.abs().amax())
-            advance(ids.numel())
     if not all(peak.isfinite().all() for peak in (*of_cache.values(), *of_inputs.values())):
         raise Fp8ConvertError(
             "The source gives NaN or infinity on the text. Check it with another text."
         )
     kv_scales: dict[int, dict[str, tuple[float, ...]]] = {}
     for (layer, kind), peak in of_cache.items():
-        kv_scales.setdefault(layer, {})[kind] = tuple(
-            (_rounded(_floored(peak)) / E4M3.maximum).tolist()
-        )
+        scales = _rounded(_floored(peak)) / E4M3.maximum
+        kv_scales.setdefault(layer, {})[kind] = tuple(scales.tolist())
     # These are rounded after the division, so that bf16 holds them too, as some releases need.
     input_scales = {
         group: _rounded(_floored(peak) / E4M3.maximum).item() for group, peak in of_inputs.items()
     }
-    return Calibration(kv_scales, input_scales, sum(lengths), tokens.notes)
+    return Calibration(kv_scales, input_scales, sum(map(len, windows)), tokens.notes)
 
 
 def device_for(device: Device, report: Progress) -> str:

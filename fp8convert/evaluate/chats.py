@@ -1,8 +1,6 @@
 """Put a chat through a model's template, which may skip what it does not expect and say nothing."""
 
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -15,10 +13,10 @@ _OTHER_NAMES = {"developer": "system", "function": "tool", "model": "assistant"}
 _PROBE = "A probe of the template"
 
 
-@dataclass(frozen=True)
 class ChatTemplate:
-    tokenizer: Any
-    model: str  # for messages
+    def __init__(self, tokenizer: Any, model: str) -> None:
+        self.tokenizer, self.model = tokenizer, model
+        self._takes_parts, self._takes_strings = self._takes(_as_parts(_PROBE)), self._takes(_PROBE)
 
     def render(self, chat: Chat) -> str:
         if not self.tokenizer.chat_template:
@@ -93,14 +91,6 @@ class ChatTemplate:
         if isinstance(content, str) and self._takes_parts and not self._takes_strings:
             return message | {"content": _as_parts(content)}
         return message
-
-    @cached_property
-    def _takes_parts(self) -> bool:
-        return self._takes(_as_parts(_PROBE))
-
-    @cached_property
-    def _takes_strings(self) -> bool:
-        return self._takes(_PROBE)
 
     def _takes(self, content: Any) -> bool:
         text = self._tried([{"role": "user", "content": content}], {})

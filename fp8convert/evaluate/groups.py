@@ -96,20 +96,22 @@ def ranked(
     )
 
 
+def point_of(
+    groups: Groups, kl: Mapping[str, float], kept: Collection[str], least_bytes: int
+) -> CurvePoint:
+    total = sum(group.weights for group in groups.values())
+    return CurvePoint(
+        kept_share=sum(groups[key].weights for key in kept) / total,
+        output_bytes=least_bytes + sum(groups[key].saved_bytes for key in kept),
+        kl=sum(value for key, value in kl.items() if key not in kept),
+    )
+
+
 def curve_of(
     groups: Groups, kl: Mapping[str, float], budget: float, least_bytes: int
 ) -> tuple[CurvePoint, ...]:
-    total, points = sum(group.weights for group in groups.values()), []
-    for share in sorted({*_BUDGETS, budget}):
-        kept = set(best_within(groups, kl, share))
-        points.append(
-            CurvePoint(
-                kept_share=sum(groups[key].weights for key in kept) / total,
-                output_bytes=least_bytes + sum(groups[key].saved_bytes for key in kept),
-                kl=sum(value for key, value in kl.items() if key not in kept),
-            )
-        )
-    return tuple(dict.fromkeys(points))
+    choices = (set(best_within(groups, kl, share)) for share in sorted({*_BUDGETS, budget}))
+    return tuple(dict.fromkeys(point_of(groups, kl, kept, least_bytes) for kept in choices))
 
 
 def rules_keeping(patterns: Sequence[str], rules: Document | None) -> Document:

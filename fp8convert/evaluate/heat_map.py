@@ -4,7 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fp8convert import pages
-from fp8convert.evaluate.results import CurvePoint, RankedGroup, SensitivityResult
+from fp8convert.evaluate.results import (
+    CURVE_COLUMNS,
+    GROUP_COLUMNS,
+    CurvePoint,
+    RankedGroup,
+    SensitivityResult,
+)
 from fp8convert.messages import format_size, percent
 from fp8convert.model.names import template_of
 
@@ -19,6 +25,7 @@ svg { width: 100%; max-width: 640px; font-size: 12px } circle { fill: #57606a }
 .chosen { fill: #a40e26; font-weight: bold }
 """
 _KEPT = '<b class="kept" role="img" aria-label="kept"></b>'
+_ACTIONS = {"keep": "<td><b>keep</b></td>", "quantize": "<td>quantize</td>"}
 _DECADES = 2
 _LEFT, _RIGHT, _TOP, _BOTTOM = 76, 600, 24, 250  # the plot, in an image of 640 by 300
 _TICKS = 4
@@ -39,15 +46,14 @@ def render_html(result: SensitivityResult) -> str:
         parts.append(f"<ul>{''.join(f'<li>{pages.text(text)}</li>' for text in remarks)}</ul>")
     parts += "<h2>KL added by each group, by layer and kind</h2>", *_heat_map(result.groups)
     parts += "<h2>KL against size</h2>", _curve(result)
-    points = (
-        (
-            percent(point.kept_share),
-            pages.cells([format_size(point.output_bytes), f"{point.kl:.5f}"]),
-        )
-        for point in result.curve
+    points = ((share, pages.cells(rest)) for share, *rest in map(CurvePoint.cells, result.curve))
+    parts.append(pages.table("rows", CURVE_COLUMNS, points))
+    groups = (
+        (name, pages.cells(figures) + _ACTIONS[action])
+        for name, *figures, action in result.group_rows()
     )
-    parts.append(pages.table("rows", ("weights kept", "size", "KL"), points))
-    parts += "<h2>Groups, the most KL for each weight first</h2>", _ranking(result)
+    parts.append("<h2>Groups, the most KL for each weight first</h2>")
+    parts.append(pages.table("rows", GROUP_COLUMNS, groups))
     return pages.page(TITLE, _STYLE, parts)
 
 
@@ -117,15 +123,3 @@ def _curve(result: SensitivityResult) -> str:
 
 def _label(x: int, y: int, words: str, anchor: str) -> str:
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{words}</text>'
-
-
-def _ranking(result: SensitivityResult) -> str:
-    total, weights = result.kl or 1, sum(group.weights for group in result.groups)
-
-    def row(group: RankedGroup) -> tuple[str, str]:
-        shares = percent(group.kl / total), percent(group.weights / weights)
-        action = "<b>keep</b>" if group.keep else "quantize"
-        return group.name, f"{pages.cells([f'{group.kl:.5f}', *shares])}<td>{action}</td>"
-
-    columns = "group", "KL", "of all KL", "of weights", "action"
-    return pages.table("rows", columns, map(row, result.groups))

@@ -20,8 +20,7 @@ from fp8convert.evaluate.activations import Activations, Rounding
 from fp8convert.evaluate.deferred import Deferred, multiply
 from fp8convert.evaluate.memory import logits_at_once
 from fp8convert.evaluate.models import Model, Product, failures_of
-from fp8convert.evaluate.scoring import predicting
-from fp8convert.evaluate.windows import batches, padded
+from fp8convert.evaluate.windows import batches
 from fp8convert.messages import Progress
 from fp8convert.model.names import precision_group
 from fp8convert.planning.planner import Conversion
@@ -61,14 +60,9 @@ def added_kl(
             outputs.register_hook(partial(add, precision_group(name), change))
         return outputs
 
-    with (
-        failures_of(f"take the gradients of {model.checkpoint.name}"),
-        torch.enable_grad(),
-        report.counting("ranking", sum(lengths), "tokens") as advance,
-    ):
-        for batch in batches(lengths, at_once):
-            predicts = predicting([lengths[at] for at in batch]).to(model.device)
-            hidden = model.hidden(padded([windows[at] for at in batch]), product)[predicts]
+    with failures_of(f"take the gradients of {model.checkpoint.name}"), torch.enable_grad():
+        for batch, ids, predicts in batches(windows, at_once, report, "ranking"):
+            hidden = model.hidden(ids, product)[predicts]
             step = logits_at_once(model.vocabulary, model.device) // 2
             offsets = torch.cat([starts[at][:-1] for at in batch])
             pieces = zip(hidden.detach().split(step), offsets.split(step), strict=True)
@@ -76,7 +70,6 @@ def added_kl(
             for gradient in torch.cat(gradients, 1):
                 hidden.backward(gradient, retain_graph=True)
             del hidden
-            advance(sum(lengths[at] for at in batch))
     count = 2 * PROBES * (sum(lengths) - len(lengths))
     return {group: total / count for group, total in sums.items()}
 

@@ -1,9 +1,12 @@
 """What `eval` and `sensitivity` return."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fp8convert.messages import format_size, percent
 
+GROUP_COLUMNS = "group", "KL", "of all KL", "of weights", "action"
+CURVE_COLUMNS = "weights kept", "size", "KL"
 _ROUNDINGS = {
     "ue8m0": "FP8, with power-of-two scales",
     "float": "FP8, with float scales",
@@ -90,6 +93,9 @@ class CurvePoint:
     output_bytes: int
     kl: float  # estimated
 
+    def cells(self) -> tuple[str, str, str]:
+        return percent(self.kept_share), format_size(self.output_bytes), f"{self.kl:.5f}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class SensitivityResult:
@@ -130,3 +136,9 @@ class SensitivityResult:
             "html": self.html,
         }
         return {name: text for name, text in facts.items() if text}
+
+    def group_rows(self) -> Iterator[tuple[str, ...]]:
+        weights = sum(group.weights for group in self.groups)
+        for group in self.groups:
+            shares = percent(group.kl / (self.kl or 1)), percent(group.weights / weights)
+            yield group.name, f"{group.kl:.5f}", *shares, "keep" if group.keep else "quantize"

@@ -1,39 +1,16 @@
 """Score one model's predictions against another's, token by token."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 from fp8convert.evaluate.deferred import multiply
 from fp8convert.evaluate.memory import logits_at_once, tokens_at_once
 from fp8convert.evaluate.models import Model, Product, failures_of
-from fp8convert.evaluate.windows import WINDOW, batches, padded
+from fp8convert.evaluate.windows import WINDOW, batches
 from fp8convert.messages import Progress
 
 _PARTS = 16
-
-
-class Mean(NamedTuple):
-    value: float
-    error: float  # its standard error, or NaN if the text is too short for one
-
-    def exp(self) -> "Mean":
-        value = torch.tensor(self.value, dtype=torch.float64).exp().item()
-        return Mean(value, value * self.error)
-
-
-class Scores(NamedTuple):
-    tokens: int  # that were predicted
-    kl: Mean
-    top1: Mean
-    source_perplexity: Mean
-    perplexity: Mean
-    perplexity_ratio: Mean  # far more certain than either, since both models saw the same text
-
-    @property
-    def means(self) -> dict[str, Mean]:
-        return {name: mean for name, mean in self._asdict().items() if name != "tokens"}
 
 
 def score(
@@ -42,34 +19,32 @@ def score(
     windows: Sequence[torch.Tensor],
     report: Progress,
     product: Product = multiply,
-) -> Scores:
-    lengths, terms = list(map(len, windows)), dict[int, torch.Tensor]()
+) -> dict[str, float]:
+    """Return the figures of `EvalResult`, each with its error, by the names of their fields."""
+    terms = dict[int, torch.Tensor]()
     at_once = tokens_at_once(source.checkpoint, WINDOW, source.device)
-    with (
-        failures_of("run the model"),
-        torch.no_grad(),
-        report.counting("scoring", sum(lengths), "tokens") as advance,
-    ):
-        for batch in batches(lengths, at_once):
-            ids = padded([windows[at] for at in batch]).to(source.device)
-            predicts = predicting([lengths[at] for at in batch]).to(source.device)
+    with failures_of("run the model"), torch.no_grad():
+        for batch, ids, predicts in batches(windows, at_once, report, "scoring"):
             expected, actual = source.hidden(ids)[predicts], model.hidden(ids, product)[predicts]
+            following = ids.roll(-1, 1)[predicts].to(source.device)
             step = logits_at_once(source.vocabulary, source.device)
-            pieces = (rows.split(step) for rows in (expected, actual, ids.roll(-1, 1)[predicts]))
+            pieces = (rows.split(step) for rows in (expected, actual, following))
             found = [
                 _terms(source.logits(a), model.logits(b, product), targets)
                 for a, b, targets in zip(*pieces, strict=True)
             ]
             terms |= zip(batch, torch.cat(found).split(predicts.sum(1).tolist()), strict=True)
-            advance(sum(lengths[at] for at in batch))
     kl, top1, expected, actual = torch.cat([terms[at] for at in sorted(terms)]).T
-    perplexities = (mean_of(losses).exp() for losses in (expected, actual, actual - expected))
-    return Scores(len(kl), mean_of(kl), mean_of(top1), *perplexities)
-
-
-def predicting(lengths: Sequence[int]) -> torch.Tensor:
-    """Return which places of a padded batch have a next token."""
-    return torch.arange(max(lengths)) < torch.tensor(lengths)[:, None] - 1
+    means = {
+        "kl": mean_of(kl),
+        "top1": mean_of(top1),
+        "source_perplexity": _perplexity(expected),
+        "perplexity": _perplexity(actual),
+        # Far more certain than either, since both models saw the same text.
+        "perplexity_ratio": _perplexity(actual - expected),
+    }
+    errors = {f"{name}_error": error for name, (_, error) in means.items()}
+    return {name: value for name, (value, _) in means.items()} | errors
 
 
 def _terms(expected: torch.Tensor, actual: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -81,9 +56,16 @@ def _terms(expected: torch.Tensor, actual: torch.Tensor, targets: torch.Tensor) 
     return torch.stack([term.cpu().double() for term in terms], 1)
 
 
-def mean_of(terms: torch.Tensor) -> Mean:
-    """Neighbouring tokens are alike, so the error comes from the spread of parts of the text."""
-    if len(terms) < 2 * _PARTS:
-        return Mean(terms.mean().item(), torch.nan)
+def mean_of(terms: torch.Tensor) -> tuple[float, float]:
+    """Return the mean and its standard error, which is NaN if the text is too short for one.
+
+    Neighbouring tokens are alike, so the error comes from the spread of parts of the text.
+    """
     means = torch.stack([part.mean() for part in terms.tensor_split(_PARTS)])
-    return Mean(terms.mean().item(), means.std().item() / _PARTS**0.5)
+    spread = means.std().item() if len(terms) >= 2 * _PARTS else torch.nan
+    return terms.mean().item(), spread / _PARTS**0.5
+
+
+def _perplexity(losses: torch.Tensor) -> tuple[float, float]:
+    value = losses.mean().exp().item()
+    return value, value * mean_of(losses)[1]

@@ -24,8 +24,8 @@ _LEAST_CONFIDENCE, _LEAST_LEAD = 0.05, 1.005
 
 
 class TextFile:
-    def __init__(self, path: PathLike) -> None:
-        self.label, place = str(path), expand(path)
+    def __init__(self, path: PathLike, label: str = "") -> None:
+        self.label, place = label or str(path), expand(path)  # the label is for messages
         self._open: Callable[[], IO[bytes]] = lambda: place.open("rb")
         with explained(f"read {path}"):
             if not place.is_file():  # a pipe can be read only once

@@ -6,9 +6,8 @@ A file is hashed whole, but only as much of it is held and parsed as the tokens 
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,17 +28,18 @@ _LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _decode = json.JSONDecoder().raw_decode
 
 
-@dataclass(frozen=True)
-class Text:
-    label: str  # for messages
-    digest: str
-    pieces: Callable[[], Iterator[str]]  # each call reads it from the start
-    notes: tuple[Note, ...] = ()
-
-    @property
-    def name(self) -> str:
-        """Without its folder, so it is safe to publish."""
-        return Path(self.label).name
+class Text(TextFile):
+    def __init__(self, path: PathLike, label: str = "") -> None:
+        super().__init__(path, label)
+        self.name = Path(self.label).name  # without its folder, so it is safe to publish
+        digest = hashlib.sha256()
+        for piece in self.pieces():
+            digest.update(whole_characters(piece).encode())
+        self.digest = digest.hexdigest()[:16]
+        if not list(islice(self.parts(1), _CHECKED_AT_ONCE)):
+            raise Fp8ConvertError(f"{self.label} is an empty list. Put a chat in it.")
+        note = Note(f"{self.name} is read as {self.encoding}. If that is wrong, save it as UTF-8.")
+        self.notes = () if self.encoding == UTF8 else (note,)
 
     def parts(self, characters: int) -> Iterator[Passage | Chat]:
         """Yield each record, or the first `characters` of a plain text."""
@@ -51,35 +51,12 @@ class Text:
 
 
 def built_in(name: str) -> Text:
-    return parse_text((Path(__file__).parent / name).read_text("utf-8").strip(), f"built-in {name}")
-
-
-def parse_text(text: str, label: str) -> Text:
-    return _checked(lambda: iter([text]), label)
-
-
-def read_text(path: PathLike) -> Text:
-    file = TextFile(path)
-    text = _checked(file.pieces, file.label)
-    if file.encoding == UTF8:
-        return text
-    note = Note(f"{text.name} is read as {file.encoding}. If that is wrong, save it as UTF-8.")
-    return replace(text, notes=(note,))
+    return Text(Path(__file__).parent / name, f"built-in {name}")
 
 
 def whole_characters(text: str) -> str:
     """JSON can hold half of an emoji, where a log was cut, and tokenizers refuse that."""
     return _LONE_SURROGATE.sub("\ufffd", text)
-
-
-def _checked(pieces: Callable[[], Iterator[str]], label: str) -> Text:
-    digest = hashlib.sha256()
-    for piece in pieces():
-        digest.update(whole_characters(piece).encode())
-    text = Text(label, digest.hexdigest()[:16], pieces)
-    if not list(islice(text.parts(1), _CHECKED_AT_ONCE)):
-        raise Fp8ConvertError(f"{label} is an empty list. Put a chat in it.")
-    return text
 
 
 def _take(pieces: Iterator[str], characters: int) -> str:

@@ -12,7 +12,7 @@ from fp8convert.evaluate.models import failures_of
 from fp8convert.evaluate.records import Chat
 from fp8convert.evaluate.texts import Text, whole_characters
 from fp8convert.lora.side_files import adapters_template
-from fp8convert.messages import Note, some
+from fp8convert.messages import Note, Progress, some
 from fp8convert.storage.files import Files
 from fp8convert.storage.side_files import is_of_tokenizer
 
@@ -94,18 +94,22 @@ def _first_tokens(tokenizer: Any, words: str, wanted: int, special: bool) -> lis
         size *= 2
 
 
-def batches(lengths: Sequence[int], tokens: int, pad: bool = True) -> Iterator[list[int]]:
-    """Yield the indices of windows that run together, the longest first."""
-    batch: list[int] = []
-    for at in sorted(range(len(lengths)), key=lambda at: -lengths[at]):
-        longest = lengths[batch[0]] if batch else 0
-        if batch and ((len(batch) + 1) * longest > tokens or not (pad or lengths[at] == longest)):
-            yield batch
-            batch = []
-        batch.append(at)
-    yield batch
+def batches(
+    windows: Sequence[torch.Tensor], tokens: int, report: Progress, verb: str, pad: bool = True
+) -> Iterator[tuple[list[int], torch.Tensor, torch.Tensor]]:
+    """Yield the windows that run together, the longest first, and count them as they are done.
 
-
-def padded(windows: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Pad on the right, where no real token looks, so that no mask is needed."""
-    return torch.nn.utils.rnn.pad_sequence(list(windows), batch_first=True)
+    A batch is their indices, their tokens, and a mask of the places that have a next token. It is
+    padded on the right, where no real token looks, so that the model needs no mask.
+    """
+    lengths = torch.tensor(list(map(len, windows)))
+    waiting = lengths.argsort(descending=True, stable=True).tolist()
+    with report.counting(verb, int(lengths.sum()), "tokens") as advance:
+        while waiting:
+            longest = len(windows[waiting[0]])
+            fitting = waiting[: tokens // longest or 1]
+            batch = [at for at in fitting if pad or len(windows[at]) == longest]
+            del waiting[: len(batch)]
+            ids = torch.nn.utils.rnn.pad_sequence([windows[at] for at in batch], batch_first=True)
+            yield batch, ids, torch.arange(longest) < lengths[batch, None] - 1
+            advance(int(lengths[batch].sum()))

@@ -137,3 +137,15 @@ def test_a_masked_model_that_runs_as_a_decoder_is_no_pass(tmp_path):
     model.save_pretrained(tmp_path / "whole")
     add_tokenizer(tmp_path / "whole")
     assert fp8convert.eval(**arguments, config_from=tmp_path / "whole").ok
+
+
+def test_a_source_is_not_mended_if_the_recorded_rules_say_so(tmp_path):
+    def only_head(tensors, config):
+        config["tie_word_embeddings"] = True
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+    arguments = prepared("llama", tmp_path)
+    arguments["source"] = edited(tmp_path / "src", tmp_path / "tied", only_head)
+    convert(arguments["source"], tmp_path / "fp8", rules={"check_config": False}, overwrite=True)
+    result = fp8convert.eval(**arguments, max_kl=0.05)
+    assert (result.ok, result.warnings) == (True, ())

@@ -10,7 +10,7 @@ import pytest
 
 from fp8convert import Fp8ConvertError
 from fp8convert.evaluate import text_files
-from fp8convert.evaluate.texts import FOR_CALIBRATION, built_in, read_text
+from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
 
 TEXT = "Müller said “hello” in the café.\nThen it rained, and everyone went home.\n" * 3
 CHINESE = "今天早上下了一场大雨，所以我们没有去公园，而是留在家里看书和做饭。\n" * 2  # noqa: RUF001
@@ -29,7 +29,7 @@ def saved(tmp_path):
 
 
 def words_of(path):
-    return "".join(read_text(path).pieces())
+    return "".join(Text(path).pieces())
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def words_of(path):
 )
 def test_text_is_read_as_people_save_it_and_another_encoding_is_named(saved, words, encoding):
     for newline in "\n", "\r\n", "\r":
-        text = read_text(saved(words.replace("\n", newline).encode(encoding)))
+        text = Text(saved(words.replace("\n", newline).encode(encoding)))
         assert "".join(text.pieces()) == words.strip()
         assert len(text.notes) == (not encoding.startswith("utf-8"))
 
@@ -66,7 +66,7 @@ def test_valid_utf_8_is_never_taken_for_anything_else(saved):
 def test_a_stray_byte_in_utf_8_is_refused_with_a_command_that_drops_it(saved, words):
     path = saved(words.encode() + b"\xe9 more")
     with pytest.raises(Fp8ConvertError) as refusal:
-        read_text(path)
+        Text(path)
     assert f"UTF-8 but for byte {len(words.encode()):,}." in str(refusal.value)
     command = re.search("`(iconv.*)`", str(refusal.value))[1].split()
     mended = subprocess.run([*command, path], capture_output=True).stdout
@@ -75,13 +75,13 @@ def test_a_stray_byte_in_utf_8_is_refused_with_a_command_that_drops_it(saved, wo
 
 def test_a_stray_byte_long_before_the_first_character_does_not_choose_the_encoding(saved):
     with pytest.raises(Fp8ConvertError, match="UTF-8 but for byte 3"):
-        read_text(saved(b"Caf\xe9 " + ("It rained. " * 30_000 + TEXT).encode()))
+        Text(saved(b"Caf\xe9 " + ("It rained. " * 30_000 + TEXT).encode()))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_text_that_is_cut_inside_a_character_is_named(saved, encoding):
     with pytest.raises(Fp8ConvertError, match=r"a\.txt .* cut in the middle of a character"):
-        read_text(saved(f"{TEXT}é".encode(encoding)[:-1]))
+        Text(saved(f"{TEXT}é".encode(encoding)[:-1]))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_a_text_that_is_cut_inside_a_character_is_named(saved, encoding):
 )
 def test_what_is_no_text_or_is_uncertain_is_refused(saved, data, error):
     with pytest.raises(Fp8ConvertError, match=error):
-        read_text(saved(data, "a.json"))
+        Text(saved(data, "a.json"))
 
 
 RECORDS = [{"text": f"Entry {at}: \u00e9\n" * at, "ok": True, "n": -1.5e-3} for at in range(1, 30)]
@@ -111,7 +111,7 @@ def test_pieces_give_the_digest_and_the_records_of_the_whole(saved, monkeypatch,
     path = saved(f" \n{' ' * 99}{words}{' ' * 99}\n".replace("\n", "\r\n").encode(), "a.json")
     for size in 7, 64:
         monkeypatch.setattr(text_files, "_PIECE", size)
-        text = read_text(path)
+        text = Text(path)
         assert text.digest == hashlib.sha256(words.encode()).hexdigest()[:16]
         assert [part.text for part in text.parts(0)] == [record["text"] for record in RECORDS]
 
@@ -120,7 +120,7 @@ def test_a_pipe_is_read_once():
     reader, writer = os.pipe()
     os.write(writer, TEXT.encode())
     os.close(writer)
-    text = read_text(f"/dev/fd/{reader}")
+    text = Text(f"/dev/fd/{reader}")
     os.close(reader)
     assert next(text.parts(999)).text == TEXT.strip()
 
@@ -132,7 +132,7 @@ def test_memory_does_not_grow_with_the_file(saved, name):
     path = saved(forms.get(name, TEXT * 80_000).encode(), name)
     tracemalloc.start()
     try:
-        assert next(read_text(path).parts(1000)).text.startswith(TEXT)
+        assert next(Text(path).parts(1000)).text.startswith(TEXT)
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 3
     finally:
         tracemalloc.stop()

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fp8convert
 from fp8convert import Fp8ConvertError
-from fp8convert.evaluate.texts import FOR_CALIBRATION, FOR_EVAL, built_in, parse_text
+from fp8convert.evaluate.texts import FOR_CALIBRATION, FOR_EVAL, Text, built_in
 from fp8convert.evaluate.windows import tokenize
 from fp8convert.storage.sources import locate
 from tests.evaluate.test_eval import prepared
@@ -19,6 +19,15 @@ CHATS = [
     [{"role": "user", "content": "Why\u2028not?"}, {"role": "assistant", "content": "Because."}],
     [{"role": "user", "content": "A longer chat, so that the first is padded. " * 2}],
 ]
+
+
+@pytest.fixture
+def parse_text(tmp_path):
+    def parse_text(words, label):
+        (tmp_path / label).write_text(words)
+        return Text(tmp_path / label, label)
+
+    return parse_text
 
 
 def lines(records, end="\n"):
@@ -60,7 +69,7 @@ def sharegpt(chat):
         ("a.jsonl", lines({"prompt": chat[:1], "completion": chat[1:]} for chat in CHATS)),
     ],
 )
-def test_chats_are_read_as_datasets_store_them(name, text):
+def test_chats_are_read_as_datasets_store_them(parse_text, name, text):
     assert [chat.messages for chat in parse_text(text, name).parts(0)] == CHATS
 
 
@@ -68,7 +77,7 @@ def test_chats_are_read_as_datasets_store_them(name, text):
     ("last", "error"),
     [("{", "not JSON"), ('{"question": "?"}', "not a chat"), ('{"messages": []}', "not a chat")],
 )
-def test_a_bad_line_is_named(last, error):
+def test_a_bad_line_is_named(parse_text, last, error):
     with pytest.raises(Fp8ConvertError, match=f"Line 3 of a.jsonl is {error}"):
         parse_text(lines(CHATS) + last, "a.jsonl")
 
@@ -92,7 +101,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def seen(folder):
+def seen(folder, parse_text):
     """What the model sees of a record under a template, and any note."""
     tokenizer = add_tokenizer(folder)
 
@@ -176,7 +185,7 @@ def test_what_would_be_skipped_or_misprinted_is_refused(seen, template, record, 
         seen(template, record)
 
 
-def test_a_long_text_gives_the_tokens_of_its_whole(smollm):
+def test_a_long_text_gives_the_tokens_of_its_whole(parse_text, smollm):
     words = next(built_in(FOR_EVAL).pieces()) + " " * 9000 + "and so on, " * 9000
     whole = AutoTokenizer.from_pretrained(smollm)(words)["input_ids"]
     for most in 100, 20_000:
