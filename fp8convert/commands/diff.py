@@ -10,23 +10,17 @@ from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import with_adapter
 from fp8convert.commands.diff_sides import read_sides
 from fp8convert.commands.options import as_patterns, one_of, parse_share, read_rules
-from fp8convert.compare.checks import check_structure
+from fp8convert.compare.checks import Finding, check_structure, unknown_in_config
 from fp8convert.compare.configs import Change, Effect
 from fp8convert.compare.explanations import Input, explanation_of
-from fp8convert.compare.pairs import Difference, Pair, Pairing, pair_up, sampled
+from fp8convert.compare.pairs import Difference, Pair, Pairing, pair_up, sampled, uncompared_scales
 from fp8convert.compare.passes import Comparison
 from fp8convert.compare.recipe_search import Search
 from fp8convert.compare.report_files import check_writable, write_reports
 from fp8convert.compare.results import DiffResult, Explanation, fails_at, summary_of, worst_verdict
 from fp8convert.compare.side_files import changes_beside_weights
-from fp8convert.compare.structure import (
-    config_differences,
-    config_errors,
-    in_side,
-    load_faults,
-    scale_errors,
-    unchecked_in,
-)
+from fp8convert.compare.static_scales import check_static_scales
+from fp8convert.compare.structure import config_differences, config_errors, in_side, load_faults
 from fp8convert.compare.tallies import LEVELS, Tally, TensorDiff
 from fp8convert.compare.value_checks import check_scales
 from fp8convert.errors import Fp8ConvertError
@@ -106,12 +100,19 @@ def diff(
         if place:
             inputs[trained].flags.extend([flag, os.fspath(place)])
 
-    reading = partial(Comparison, files=files, limits=limits, report=report)
-    run = _Diff(inputs, reading, level, limit, as_patterns(only), sample, seed, recipe)
+    first, second, base, only = inputs["a"], inputs["b"], inputs.get("source"), as_patterns(only)
+    if base and not (first.model.quantized and second.model.quantized):
+        raise Fp8ConvertError(
+            "--source is the model behind two quantized checkpoints. With one, give its source as "
+            "the other side."
+        )
+    # These come first, while memory holds no more than the headers.
+    scales = [check_static_scales(m, files, only) if m.quantized else [] for m in models[:2]]
+    comparison = partial(Comparison, files=files, limits=limits, report=report)
+    run = _Diff(first, second, base, comparison, level, limit, only, sample, seed, recipe)
     run.compare_weights(merged=inputs[trained] if lora is not None else None)
-    run.check_loading(files)
-    run.compare_the_rest()
-    result = run.result(strict, report.seconds)
+    run.check_loading(scales)
+    result = run.result(run.compare_side_files(), strict, report)
     write_reports(result, reports)
     return result
 
@@ -120,7 +121,9 @@ def diff(
 class _Diff:
     """One run's inputs and options, and what its steps have found so far."""
 
-    inputs: dict[str, Input]
+    first: Input
+    second: Input
+    base: Input | None  # --source
     comparison: Callable[[Pairing], Comparison]
     level: str
     max_error: float | None
@@ -129,55 +132,46 @@ class _Diff:
     seed: int
     recipe: str | None
 
-    origin: Input | None = None  # the side that the other was converted from
-    pairs: int = 0  # that could be compared
-    size: int = 0  # the bytes that were
-    whole: bool = True  # no sample left anything out
+    source: Input | None = None  # the side that the other was converted from
+    scope: str = ""  # says in the summary which tensors were compared
+    size: int = 0  # their bytes
     tensors: list[TensorDiff] = field(default_factory=list)
     structure: list[Difference] = field(default_factory=list)
     anomalies: dict[Difference, str] = field(default_factory=dict)  # with each one's severity
     explanations: list[Explanation] = field(default_factory=list)
-    effects: set[Effect] = field(default_factory=set)  # of the changes beside the weights
     warnings: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
-    @property
-    def sides(self) -> tuple[Input, Input]:
-        return self.inputs["a"], self.inputs["b"]
-
-    @property
-    def is_partial(self) -> bool:
-        return bool(self.sample or self.only)
-
     def compare_weights(self, merged: Input | None) -> None:
         """`merged` is the input that --lora was merged into."""
-        (first, second), base = self.sides, self.inputs.get("source")
-        if base and not (first.model.quantized and second.model.quantized):
-            raise Fp8ConvertError(
-                "--source is the model behind two quantized checkpoints. With one, give its source "
-                "as the other side."
-            )
-        self.origin, pairing = self._pair_sides(merged)
-        if self.recipe and not (base or self.origin):
+        first, second = self.first, self.second
+        self.source, pairing = self._pair_sides(merged)
+        if self.recipe and not (self.base or self.source):
             raise Fp8ConvertError(
                 "--recipe needs a quantized model and its source. Give those, or add --source."
             )
         pairs = self._choose(pairing)
-        self.pairs, self.whole = len(pairing.pairs), pairs == pairing.pairs
         self.size = sum(pair.size for pair in pairs)
         self.structure += pairing.differences
-        if self.origin:
+        if self.only:
+            self.scope += ", in the tensors that --only selects"
+            self.unchecked.append("the tensors that --only does not select")
+        if self.sample:
+            self.scope += f", by a sample of {len(pairs):,} of {len(pairing.pairs):,} tensors"
+        if pairs != pairing.pairs:
+            self.unchecked.append("the weights outside the sample")
+        if self.source:
             self._compare_with_source(
-                pairing, pairs, self.origin, second if self.origin is first else first
+                pairing, self.source, second if self.source is first else first
             )
         else:
             self.tensors = self._summarize(
                 pairs, self.comparison(pairing).run(pairs), first, second
             )
             self.structure += config_differences(first.model, second.model)
-        if base:
-            self._trace(base, first)
-            self._trace(base, second)
+        if self.base:
+            self._trace(self.base, first)
+            self._trace(self.base, second)
         for explanation in self.explanations:
             if self.recipe and not explanation.recipes:
                 self.structure.append(Difference(kind="recipe", text=explanation.text))
@@ -188,7 +182,7 @@ class _Diff:
         A quantized model is a source only if the other's manifest says that it was requantized, and
         a sample confirms it. Two outputs of the same command are compared as peers.
         """
-        first, second = self.sides
+        first, second = self.first, self.second
 
         def paired(source: Input | None) -> Pairing:
             return pair_up(first.model, second.model, self.only, source and source.model)
@@ -196,7 +190,7 @@ class _Diff:
         if bool(first.model.quantized) != bool(second.model.quantized):
             origin = second if first.model.quantized else first
             return origin, paired(origin)
-        if "source" in self.inputs or not first.model.quantized:
+        if self.base or not first.model.quantized:
             return None, paired(None)
         if merged:  # the adapter left some codes alone
             return merged, paired(merged)
@@ -215,27 +209,28 @@ class _Diff:
         picked = sampled(pairing.pairs, self.sample, self.seed)
         return [pair.band(self.seed, _SAMPLED_WEIGHTS, _WHOLE_BLOCKS) for pair in picked]
 
-    def _compare_with_source(
-        self, pairing: Pairing, pairs: Sequence[Pair], source: Input, side: Input
-    ) -> None:
-        self.tensors = self._explain(pairing, pairs, source, side)
+    def _compare_with_source(self, pairing: Pairing, source: Input, side: Input) -> None:
+        self.tensors = self._explain(pairing, source, side)
         self.structure += config_errors(side, source.model, self.explanations[-1].recipes)
         if source.model.quantized and self.level == "values":  # it asks whether nothing was lost
             for at, tensor in enumerate(self.tensors):
                 if tensor.relative_error and tensor.verdict in ("bytes", "values"):
                     self.tensors[at] = replace(tensor, verdict="close")
+        if uncompared_scales(source.model, side.model) & side.model.tensors.keys():
+            self.unchecked.append(
+                f"the static scales of {side.letter}, which are not compared with a source's"
+            )
 
-    def _explain(
-        self, pairing: Pairing, pairs: Sequence[Pair], source: Input, side: Input
-    ) -> list[TensorDiff]:
+    def _explain(self, pairing: Pairing, source: Input, side: Input) -> list[TensorDiff]:
         """Add the side's explanation, and return how it differs from what its recipes give."""
-        model = side.model
+        model, pairs = side.model, self._choose(pairing)
         if self.recipe:
             check_recipe_is_used(self.recipe, dict.fromkeys(s.name for s in model.all_schemes))
         search = Search(self.comparison(pairing), self.recipe)
         tallies, fits = search.run(pairs)
-        whole = not (self.is_partial or model.faults or any(p.b.scheme for p in pairing.unpaired))
-        self.explanations.append(explanation_of(search, fits, source, side, partial=not whole))
+        unpaired = any(pair.b.scheme and not pair.a for pair in pairing.all_pairs)
+        in_part = bool(self.scope or model.faults or unpaired)
+        self.explanations.append(explanation_of(search, fits, source, side, in_part))
         return self._summarize(pairs, tallies, source, side)
 
     def _summarize(
@@ -250,7 +245,7 @@ class _Diff:
         """Explain a side by --source, and report the first sign that it was not made from that."""
         labels = "the source", side.letter
         pairing = pair_up(base.model, side.model, self.only, base.model, labels)
-        tensors = self._explain(pairing, self._choose(pairing), base, side)
+        tensors = self._explain(pairing, base, side)
         findings = check_structure(pairing.differences, side.model)
         signs = [found.text for found in findings if found.severity == "error"]
         # Another tool's arithmetic may be unknown, while ours must be reproduced.
@@ -258,24 +253,24 @@ class _Diff:
         allowed = LEVELS[:1] if recorded and "requantize" not in recorded else LEVELS[:-1]
         signs += (f"{t.name} differs." for t in tensors if t.verdict not in allowed)
         changes, _ = changes_beside_weights(
-            base.model, side.model, base.model, large=not self.is_partial
+            base.model, side.model, base.model, large=not self.scope
         )
         signs += (change.text(*labels) for change in changes if change.effect >= Effect.PART)
         if signs:
             text = f"{side.letter} was not made from --source: {signs[0]}"
             self.structure.append(Difference(kind="source", text=text))
 
-    def check_loading(self, files: JoinedFiles) -> None:
+    def check_loading(self, scale_findings: Sequence[Sequence[Finding]]) -> None:
         """Find what would keep either side from loading or running."""
-        failures, self.warnings = load_faults(
-            self.sides, self.origin, self.structure, bool(self.only)
-        )
+        sides = self.first, self.second
+        failures, self.warnings = load_faults(sides, self.source, self.structure, bool(self.only))
         self.structure += failures
-        for side in self.sides:
-            self.unchecked += unchecked_in(side, self.origin)
-            if side.model.quantized and side is not self.origin:
-                self.structure += scale_errors(side, files, self.only)
-        for side in self.inputs.values():
+        for side, findings in zip(sides, scale_findings, strict=True):
+            self.unchecked += unknown_in_config(side.model, f" of {side.letter}")
+            # No model runs with a bad static scale, so it fails even if both sides have it.
+            errors = (f for f in findings if f.severity == "error" and side is not self.source)
+            self.structure += (in_side(side, "static_scale", error) for error in errors)
+        for side in filter(None, (*sides, self.base)):
             listing = side.model.listing
             self.warnings += (p.describe() for p in open_stops(listing.account, listing.leave_out))
         for anomaly, severity in self.anomalies.items():
@@ -284,42 +279,41 @@ class _Diff:
             else:
                 self.warnings.append(anomaly.text)
 
-    def compare_the_rest(self) -> None:
-        """Compare the configs and the side files. Their differences are listed first."""
-        (first, second), source = self.sides, self.origin and self.origin.model
-        changes, unchecked = changes_beside_weights(
-            first.model, second.model, source, large=not self.is_partial
-        )
-        self.effects = {change.effect for change in changes}
+    def compare_side_files(self) -> set[Effect]:
+        """Compare those and the configs. List the changes first, and return their effects."""
+        models = self.first.model, self.second.model, self.source and self.source.model
+        changes, self.unchecked[:0] = changes_beside_weights(*models, large=not self.scope)
         # A fine-tune may have other settings, so at `structure` they are only warnings.
         least = Effect.SHAPE if self.level == "structure" else Effect.PART
         self.structure[:0] = (_difference(change) for change in changes if change.effect >= least)
         self.warnings[:0] = (change.text() for change in changes if change.effect < least)
-        if self.only:
-            unchecked.append("the tensors that --only does not select")
-        if not self.whole:
-            unchecked.append("the weights outside the sample")
-        self.unchecked[:0] = unchecked
+        return {change.effect for change in changes}
 
-    def result(self, strict: bool, seconds: float) -> DiffResult:
-        tensors, level, limit = self.tensors, self.level, self.max_error
-        if level == "structure" and limit is None:
-            self.warnings += _far_apart(tensors)
-        found: list[Difference | TensorDiff] = [*self.structure, *tensors]
+    def result(self, effects: set[Effect], strict: bool, report: Progress) -> DiffResult:
+        tensors, structure, level, limit = self.tensors, self.structure, self.level, self.max_error
+        source = self.source and self.source.model
+        summary = summary_of(tensors, structure, effects, self.scope, level, source)
+        if limit is None:
+            self.warnings += _far_apart(tensors) if level == "structure" else ()
+        elif over := sum(fails_at("structure", tensor, limit) for tensor in tensors):
+            summary += (
+                f" {over:,} of {len(tensors):,} tensors are above --max-error {percent(limit)}."
+            )
+        found: list[Difference | TensorDiff] = [*structure, *tensors]
         failed = not tensors or any(fails_at(level, item, limit) for item in found)
-        other_model = max(self.effects, default=Effect.REMARK) >= Effect.PART
+        is_other_model = max(effects, default=Effect.REMARK) >= Effect.PART
         return DiffResult(
             ok=not (failed or (strict and (self.warnings or self.unchecked))),
             level=level,
-            verdict="different" if other_model else worst_verdict(tensors, self.structure),
-            summary=self._summary(),
-            a=self.inputs["a"].label,
-            b=self.inputs["b"].label,
+            verdict="different" if is_other_model else worst_verdict(tensors, structure),
+            summary=summary,
+            a=self.first.label,
+            b=self.second.label,
             sampled=bool(self.sample),
             tensors_compared=len(tensors),
             bytes_compared=self.size,
-            seconds=seconds,
-            structure=tuple(self.structure),
+            seconds=report.seconds,
+            structure=tuple(structure),
             explanations=tuple(self.explanations),
             tensors=tuple(sorted(tensors, key=_badness)),
             max_error=limit,
@@ -327,18 +321,6 @@ class _Diff:
             warnings=tuple(self.warnings),
             unchecked=tuple(self.unchecked),
         )
-
-    def _summary(self) -> str:
-        tensors, limit, source = self.tensors, self.max_error, self.origin and self.origin.model
-        scope = ", in the tensors that --only selects" if self.only else ""
-        if self.sample:
-            scope += f", by a sample of {len(tensors):,} of {self.pairs:,} tensors"
-        summary = summary_of(tensors, self.structure, self.effects, scope, self.level, source)
-        if limit is not None and (over := sum(fails_at("structure", t, limit) for t in tensors)):
-            summary += (
-                f" {over:,} of {len(tensors):,} tensors are above --max-error {percent(limit)}."
-            )
-        return summary
 
 
 def _difference(change: Change) -> Difference:

@@ -117,7 +117,7 @@ def verify(
                 pair_up(base, model, source=base, labels=SOURCE_LABELS) if base else alone(model)
             )
             found += _against_source(pairing, unchecked) if base else ()
-            pairs = pairing.pairs + pairing.unpaired
+            pairs = pairing.all_pairs
             tallies = Comparison(pairing, files, limits, report, scan=True).run(pairs)
             found += [*check_values(pairs, tallies), *check_static_scales(model, files)]
         else:

@@ -202,21 +202,27 @@ def check_headers(model: Checkpoint, decoder: Decoder) -> Iterator[Finding]:
             yield finding("lost_mtp", text, error=False)
 
 
+def unknown_in_config(model: Checkpoint, of: str = "") -> Iterator[str]:
+    if why := why_unmodelled(model):
+        yield f"how engines read the config{of}, since {why}"
+    if method := model.unread_method:
+        yield f"the quantization_config{of}, since its quant_method is {method}"
+
+
 def unchecked(model: Checkpoint, decoder: Decoder, compared: bool) -> Iterator[str]:
     """List what cannot be checked. Comparing with a source covers the shapes and the files."""
-    if method := model.unread_method:
-        yield f"the quantization_config, since its quant_method is {method}"
-    if why := why_unmodelled(model):
-        yield f"how engines read the config, since {why}"
+    yield from unknown_in_config(model)
     if any(map(is_of_activations, model.tensors)):
         yield "whether the static scales suit the activations, since no model is run"
-    if not compared and (why := decoder.left_out):
+    if compared:
+        return
+    if why := decoder.left_out:
         yield f"the tensors against the config, since {why}"
-    if not compared and decoder.form and decoder.has_other_parts:
+    if decoder.form and decoder.has_other_parts:
         yield "towers and multi-token-prediction layers against the config"
-    if not compared and not has_tokenizer(model.listing.side_files):
+    if not has_tokenizer(model.listing.side_files):
         yield "the tokenizer, since it has none"
-    if not compared and (others := list(filter(is_weights, model.listing.side_files))):
+    if others := list(filter(is_weights, model.listing.side_files)):
         yield f"the other weights, in {some(others)}"
 
 
@@ -266,15 +272,10 @@ def _check_config(model: Checkpoint) -> Iterator[Finding]:
 
 def check_changes(changes: Iterable[Change]) -> Iterator[Finding]:
     """Turn changes from the source (side A) into findings."""
-    checks = {
-        Effect.REMARK: "source_remark",
-        Effect.SIDE_FILE: "source_files",
-        Effect.PART: "source_files",
-    }
     for change in changes:
-        text = change.text(*SOURCE_LABELS)
-        check = checks.get(change.effect, "source_config")
-        yield finding(check, text, error=change.effect is not Effect.REMARK)
+        check = "source_config" if change.effect >= Effect.SETTING else "source_files"
+        error = change.effect is not Effect.REMARK
+        yield finding(check if error else "source_remark", change.text(*SOURCE_LABELS), error=error)
 
 
 def check_structure(differences: Iterable[Difference], model: Checkpoint) -> Iterator[Finding]:

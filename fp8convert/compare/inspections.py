@@ -45,7 +45,6 @@ class Magnitude(NamedTuple):
 
 class Inspection(NamedTuple):
     faults: Places  # outlier, nan_code, bad_scale, no_power_of_two or not_finite
-    multiplier: float | None = None  # NVFP4's global scale
     magnitude: Magnitude | None = None  # if it was measured
 
     def joined(self, tile: "Inspection", corner: Place) -> "Inspection":
@@ -54,7 +53,7 @@ class Inspection(NamedTuple):
         if self.magnitude and tile.magnitude:
             largest = max(self.magnitude.largest_scale, tile.magnitude.largest_scale)
             magnitude = max(self.magnitude, tile.magnitude)._replace(largest_scale=largest)
-        return Inspection(earliest(self.faults, tile.faults, corner), tile.multiplier, magnitude)
+        return Inspection(earliest(self.faults, tile.faults, corner), magnitude)
 
 
 NOTHING = Inspection({})
@@ -62,24 +61,20 @@ NOTHING = Inspection({})
 
 def inspect(tile: WeightData, measure: bool, model: Checkpoint | None = None) -> Inspection:
     """Look for an outlier. With `measure` find the magnitude, and with its `model` bad values."""
-    scheme = tile.weight.scheme
-    if not scheme:
-        broken = model and first_broken(tile)
-        if broken or measure:
-            faults = {"not_finite": broken[1:]} if broken else {}
-            return Inspection(faults, None, _magnitude_of(tile, None) if measure else None)
+    scheme, scales, faults = tile.weight.scheme, None, dict[str, Place]()
+    if scheme:
+        scales = tile.scale_values
+        peak = scheme.element.maximum * scales.item(scales.argmax())  # the most that it could hold
+        faults = _bad_values(tile, scales, peak, model) if model else {}
+        if not peak <= LEAST_OUTLIER and (place := find_outlier(tile)):
+            faults["outlier"] = place
+        # There may be thousands of experts, and small scales alone show that one is not too large.
+        measure = measure and not (peak < TENSOR_WARNING and is_later_expert(tile.weight.name))
+    elif model and (broken := first_broken(tile)):
+        faults["not_finite"] = broken[1:]
+    if not (faults or measure):
         return NOTHING
-    scales = tile.scale_values
-    peak = scheme.element.maximum * scales.item(scales.argmax())  # the most that it could hold
-    faults = _bad_values(tile, scales, peak, model) if model else {}
-    if not peak <= LEAST_OUTLIER and (place := find_outlier(tile)):
-        faults["outlier"] = place
-    # There may be thousands of experts, and small scales alone show that one is not too large.
-    if measure and peak < TENSOR_WARNING and is_later_expert(tile.weight.name):
-        measure = False
-    multiplier = None if tile.global_scale is None else tile.multiplier
-    magnitude = _magnitude_of(tile, scales) if measure else None
-    return Inspection(faults or NOTHING.faults, multiplier, magnitude)
+    return Inspection(faults, _magnitude_of(tile, scales) if measure else None)
 
 
 def _bad_values(

@@ -74,8 +74,7 @@ class Pairing:
     from_source: bool
     pairs: list[Pair]  # that --only selects, in the file order of A
     differences: list[Difference]  # likewise
-    all_pairs: list[Pair]
-    unpaired: list[Pair]  # B's other weights, each alone
+    all_pairs: list[Pair]  # one for each weight of B, whether A has it or not
 
     @cached_property
     def scale_groups(self) -> dict[str, tuple[Stored, ...]]:
@@ -111,9 +110,9 @@ def kernel_dtype(stored: Stored) -> Dtype | None:
 
 
 def alone(model: Checkpoint) -> Pairing:
-    """Return a pairing in which all of the model's weights are unpaired."""
+    """Return a pairing in which each of the model's weights stands alone."""
     weights = _weights_of(model, model, model.can_split_experts()).items()
-    return Pairing(model, model, False, [], [], [], [Pair(name, None, b) for name, b in weights])
+    return Pairing(model, model, False, [], [], [Pair(name, None, b) for name, b in weights])
 
 
 def pair_up(
@@ -149,13 +148,12 @@ def pair_up(
             if not (differences and differences[0].kind == "shape"):
                 pairs.append(Pair(name, stored, seconds[name]))
     paired = {pair.name for pair in pairs}
-    unpaired = [Pair(name, None, stored) for name, stored in seconds.items() if name not in paired]
-    if not only:
-        return Pairing(first, second, bool(source), pairs, found, pairs, unpaired)
-    names = _selected(only, in_a, in_b, [*a.faults, *b.faults])
-    chosen = [pair for pair in pairs if pair.name in names]
-    found = [difference for difference in found if difference.tensor in names]
-    return Pairing(first, second, bool(source), chosen, found, pairs, unpaired)
+    all_pairs = pairs + [Pair(name, None, seconds[name]) for name in seconds if name not in paired]
+    if only:
+        names = _selected(only, in_a, in_b, [*a.faults, *b.faults])
+        pairs = [pair for pair in pairs if pair.name in names]
+        found = [difference for difference in found if difference.tensor in names]
+    return Pairing(first, second, bool(source), pairs, found, all_pairs)
 
 
 def _weights_of(model: Checkpoint, other: Checkpoint, split: bool) -> dict[str, Stored]:

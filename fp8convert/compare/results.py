@@ -1,6 +1,6 @@
 """What `diff` returns, and its summary."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from fp8convert.compare.configs import Effect
@@ -96,7 +96,7 @@ def worst_verdict(tensors: Sequence[TensorDiff], structure: Sequence[Difference]
 def summary_of(
     tensors: Sequence[TensorDiff],
     structure: Sequence[Difference],
-    effects: Collection[Effect],
+    effects: Set[Effect],
     scope: str,
     level: str,
     source: Checkpoint | None,
@@ -105,61 +105,41 @@ def summary_of(
     if not tensors:
         return "A and B have no tensor in common."
     of_weights = [found for found in structure if found.kind not in _BESIDE_WEIGHTS]
-    verdict, others = worst_verdict(tensors, of_weights), _other_parts(effects)
-    same = worst_verdict(tensors, ()) == "bytes"
-    exact = source if same and verdict != "different" else None
-    if of_weights and (exact or verdict == "bytes"):
-        others.insert(0, "the recipe" if of_weights[0].kind == "recipe" else "structure")
-    only_drifts = level == "structure" and not structure
-
-    if only_drifts and verdict in ("close", "different"):
+    verdict, others = worst_verdict(tensors, ()), _other_parts(of_weights, effects)
+    if level == "structure" and not structure and verdict in ("close", "different"):
         claim = "A and B have the same structure"
-    elif others and same and {found.kind for found in of_weights} == {"unloadable"}:
-        claim = "The tensors that were compared have the same bytes"
+    elif others:
+        outcome = "match their source" if source and verdict == "bytes" else _CLAIMS[verdict]
+        claim = f"The tensors that were compared {outcome}"
+    elif source and verdict == "bytes":
+        made = "requantization" if source.quantized else "exact conversion"
+        claim = f"A and B are a model and its {made}"
     else:
-        claim = _claim(verdict, exact, of_shards=bool(others))
-    summary = claim + scope + _ending(claim, others, verdict == "different" and not only_drifts)
-    return summary + _afterword(
-        tensors, structure, source, level == "structure" and verdict != "bytes"
-    )
+        claim = f"A and B {_CLAIMS[verdict]}"
+    sentences = [f"{claim}{scope}."]
+    if others:
+        sentences.append(f"A and B differ in {' and in '.join(others)}.")
+    if any(found.kind == "source" for found in structure):
+        sentences.append("--source is not the model behind both.")
+    if (source and source.quantized) or (level == "structure" and verdict != "bytes"):
+        sentences += _drift(tensors)
+    return " ".join(sentences)
 
 
-def _other_parts(effects: Collection[Effect]) -> list[str]:
+def _other_parts(of_weights: Sequence[Difference], effects: Set[Effect]) -> list[str]:
+    kinds = {found.kind for found in of_weights}
     parts = {
-        "the config": (Effect.SHAPE, Effect.SETTING),
-        "the tokenizer or another side file": (Effect.SIDE_FILE, Effect.PART),
+        "structure": kinds - {"recipe"},
+        "the recipe": "recipe" in kinds,
+        "the config": effects & {Effect.SHAPE, Effect.SETTING},
+        "the tokenizer or another side file": effects & {Effect.SIDE_FILE, Effect.PART},
     }
-    return [part for part, causes in parts.items() if any(cause in effects for cause in causes)]
+    return [part for part, differs in parts.items() if differs]
 
 
-def _claim(verdict: str, exact_source: Checkpoint | None, of_shards: bool) -> str:
-    if not exact_source:
-        return f"{'The tensors of the shards' if of_shards else 'A and B'} {_CLAIMS[verdict]}"
-    if of_shards:
-        return "The tensors of the shards match their source"
-    made = "requantization" if exact_source.quantized else "exact conversion"
-    return f"A and B are a model and its {made}"
-
-
-def _ending(claim: str, others: Sequence[str], claim_is_bad: bool) -> str:
-    if not others:
-        return "."
-    subject = "they" if claim.startswith("A and B") else "A and B"
-    return f", {'and' if claim_is_bad else 'but'} {subject} differ in {' and in '.join(others)}."
-
-
-def _afterword(
-    tensors: Sequence[TensorDiff],
-    structure: Sequence[Difference],
-    source: Checkpoint | None,
-    may_drift: bool,
-) -> str:
-    strange = any(found.kind == "source" for found in structure)
-    text = " --source is not the model behind both." if strange else ""
-    if not (may_drift or (source and source.quantized)):
-        return text
+def _drift(tensors: Sequence[TensorDiff]) -> list[str]:
     errors = [tensor.relative_error for tensor in tensors]
     if None in errors:
-        return f"{text} Some weights are not finite."
+        return ["Some weights are not finite."]
     most = max(filter(None, errors), default=0)
-    return f"{text} Weights differ by up to {percent(most)}." if most else text
+    return [f"Weights differ by up to {percent(most)}."] if most else []

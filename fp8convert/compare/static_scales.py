@@ -4,7 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from math import prod
+from itertools import islice
+from math import inf, prod
 from operator import attrgetter
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from fp8convert.compare.checks import Finding, finding
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint, is_of_activations
 from fp8convert.formats.config import DYNAMIC, STATIC
-from fp8convert.model.names import is_table, layer_of, module_of
+from fp8convert.model.names import is_table, layer_of, module_of, scale_groups
+from fp8convert.model.patterns import Patterns
 from fp8convert.model.settings import decoder_of
 from fp8convert.quant.dtypes import WEIGHT_DTYPES
 from fp8convert.quant.schemes import E2M1
@@ -23,21 +25,26 @@ _FLOATS = (*WEIGHT_DTYPES, "F64")
 _MOST_VALUES = 1 << 16  # far more than any model has heads or experts
 _BY_HEAD = re.compile(r"\.cache_?[kv]_")  # FastDeploy's names
 _KV_HEADS = re.compile(r"key_value_heads|kv_heads")  # some families have one for each kind of layer
+_Values = dict[str, tuple[float, ...]]  # by each scale's name
 
 
-def check_static_scales(model: Checkpoint, files: Files | None = None) -> list[Finding]:
+def check_static_scales(
+    model: Checkpoint, files: Files | None = None, only: Sequence[str] = ()
+) -> list[Finding]:
     """Find scales that are missing or fit no engine and, with `files`, those of a bad value.
 
     A global scale that is missing or misshapen is among the model's `faults`.
     """
-    found = [*_check_inputs(model), *_check_kv_cache(model)]
-    scales = static_scales(model)
+    found, scales = [*_check_inputs(model), *_check_kv_cache(model)], static_scales(model)
+    if only:
+        selected = Patterns(only)
+        found = [problem for problem in found if selected(problem.tensor or "")]
+        scales = [scale for scale in scales if selected(scale.name)]
     for name, dtype, *_ in scales:
         if dtype not in _FLOATS:
             found.append(finding("scales", f"{name} is {dtype}, where a scale is a float.", name))
-    if files:
-        found += check_scale_values(scales, files)
-    return found
+    values = _values_of(scales, files) if files else {}
+    return [*found, *_bad_values(values), *_unshared(model, values)]
 
 
 def static_scales(model: Checkpoint) -> list[Tensor]:
@@ -61,26 +68,54 @@ def _kv_scales(model: Checkpoint) -> list[Tensor]:
 
 
 def check_scale_values(scales: Iterable[Tensor], files: Files) -> Iterator[Finding]:
+    return _bad_values(_values_of(scales, files))
+
+
+def _values_of(scales: Iterable[Tensor], files: Files) -> _Values:
     """Read each file once and in order, so that a remote one serves neighbours in one request."""
-    alike = defaultdict[tuple[str, str], list[Tensor]](list)
-    for scale in sorted(scales, key=attrgetter("offset")):
-        if scale.dtype in _FLOATS and 0 < prod(scale.shape) <= _MOST_VALUES:
-            alike[scale.file, scale.dtype].append(scale)
+    readable = (t for t in scales if t.dtype in _FLOATS and 0 < prod(t.shape) <= _MOST_VALUES)
+    values, alike = _Values(), defaultdict[tuple[str, str], list[Tensor]](list)
+    for scale in sorted(readable, key=attrgetter("offset")):
+        alike[scale.file, scale.dtype].append(scale)
     for (file, stored), members in alike.items():
+        dtype = WEIGHT_DTYPES.get(stored)
         spans = [(scale.offset, scale.offset + scale.size) for scale in members]
         with closing(files.open(file, spans)) as reader:
             data = b"".join([reader.read(end - start, start) for start, end in spans])
-        dtype = WEIGHT_DTYPES.get(stored)
-        values = (
+        floats = (
             np.frombuffer(data) if dtype is None else dtype.widen(np.frombuffer(data, dtype.bits))
         )
-        bad = np.flatnonzero(~(np.isfinite(values) & (values > 0)))
-        ends = np.cumsum([prod(scale.shape) for scale in members])
-        for at, first in zip(*np.unique(ends.searchsorted(bad, "right"), True), strict=True):
-            name, claim = members[at].name, "where a scale is finite and positive"
-            yield finding(
-                "bad_scale", f"{name} holds {values[bad[first]]:g}, {claim}.", name, claim=claim
-            )
+        numbers = iter(floats.tolist())
+        values |= {scale.name: tuple(islice(numbers, prod(scale.shape))) for scale in members}
+    return values
+
+
+def _bad_values(values: _Values) -> Iterator[Finding]:
+    claim = "where a scale is finite and positive"
+    for name, numbers in values.items():
+        for number in numbers:
+            if not 0 < number < inf:
+                yield finding("bad_scale", f"{name} holds {number:g}, {claim}.", name, claim=claim)
+                break
+
+
+def _unshared(model: Checkpoint, values: _Values) -> Iterator[Finding]:
+    """Find the NVFP4 weights that engines fuse, and whose global scales differ."""
+    scales = {
+        name: values[parameter.global_scale.name]
+        for name, parameter in model.parameters.items()
+        if parameter.global_scale and parameter.global_scale.name in values
+    }
+    claim = "are fused by engines, but their global scales are"
+    for first, *others in scale_groups(scales):
+        for other in others:
+            both = zip(
+                scales[first], scales[other], strict=False
+            )  # a stack has one for each expert
+            if differing := [f"{x:.6g} and {y:.6g}" for x, y in both if x != y]:
+                text = f"{first} and {other} {claim} {differing[0]}."
+                yield finding("global_scale", text, first, claim=claim)
+                break
 
 
 def _check_inputs(model: Checkpoint) -> Iterator[Finding]:

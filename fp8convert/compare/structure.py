@@ -6,19 +6,16 @@ from collections.abc import Iterator, Sequence
 from fp8convert.compare.checks import Finding, check_headers, check_names
 from fp8convert.compare.engine_checks import check_engines
 from fp8convert.compare.explanations import Input
-from fp8convert.compare.pairs import Difference, difference_in, uncompared_scales
-from fp8convert.compare.static_scales import check_scale_values, check_static_scales, static_scales
+from fp8convert.compare.pairs import Difference, difference_in
 from fp8convert.engines.engines import ENGINES
 from fp8convert.engines.rulings import recorded_engine
-from fp8convert.engines.support import EngineSupport, why_unmodelled
+from fp8convert.engines.support import EngineSupport
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.encoding import Encoding
 from fp8convert.formats.fp8 import FP8
 from fp8convert.model.decoder import Decoder
 from fp8convert.model.names import experts_module, is_later_expert, module_of
-from fp8convert.model.patterns import Patterns
 from fp8convert.quant.recipes import names_in_recipe, recipe_named
-from fp8convert.storage.files import Files
 
 # With the same tensors and settings, a bf16 source has these faults too.
 _INHERITED = ("shape", "incomplete", "unused")
@@ -33,10 +30,12 @@ def in_side(side: Input, kind: str, found: Finding) -> Difference:
 def config_differences(a: Checkpoint, b: Checkpoint) -> list[Difference]:
     if not (a.quantized and b.quantized):
         return []
-    first, second, found = _meaning(a), _meaning(b), []
-    for kind, subject in first.keys() & second.keys():
-        if (x := first[kind, subject]) != (y := second[kind, subject]):
-            found.append(Difference(kind=kind, text=f"The {subject} is {x} in A, and {y} in B."))
+    first, second = _meaning(a), _meaning(b)
+    found = [
+        Difference(kind=kind, text=f"The {subject} is {x} in A, and {second[kind, subject]} in B.")
+        for (kind, subject), x in first.items()
+        if second.get((kind, subject), x) != x
+    ]
     return [*sorted(found, key=lambda difference: difference.text), *_scheme_differences(a, b)]
 
 
@@ -100,7 +99,7 @@ def config_errors(side: Input, source: Checkpoint, recipes: Sequence[str]) -> It
 
 
 def load_errors(model: Checkpoint) -> list[Finding]:
-    """Return the errors that `verify` finds in an FP8 checkpoint without reading a weight."""
+    """Return the errors that `verify` finds in a checkpoint without reading a weight."""
     found = list(check_headers(model, Decoder(model.model_tensors(), model.listing, model.rules)))
     if support := EngineSupport.of(model):
         # A peer's bytes may be worth proving even if they suit neither vLLM nor SGLang.
@@ -110,16 +109,6 @@ def load_errors(model: Checkpoint) -> list[Finding]:
         findings = check_engines(support, None, None, model.listing)
         found += (finding for finding in findings if not (is_excused and finding.check == "engine"))
     return [finding for finding in found if finding.severity == "error"]
-
-
-def scale_errors(side: Input, files: Files, only: Sequence[str]) -> Iterator[Difference]:
-    """Yield the static scales that no model can run with, even if the other side has them too."""
-    selected, scales = Patterns(only or ["*"]), static_scales(side.model)
-    if only:
-        scales = [scale for scale in scales if selected(scale.name)]
-    for found in *check_static_scales(side.model), *check_scale_values(scales, files):
-        if found.severity == "error" and selected(found.tensor or ""):
-            yield in_side(side, "static_scale", found)
 
 
 def load_faults(
@@ -152,14 +141,3 @@ def _errors_of(model: Checkpoint, is_source: bool) -> list[Finding]:
     """Leave out a source's names, which `convert` would mend."""
     found = load_errors(model) if model.quantized and model.quantization else check_names(model)
     return [f for f in found if f.severity == "error" and not (is_source and f.check == "names")]
-
-
-def unchecked_in(side: Input, source: Input | None) -> Iterator[str]:
-    model, letter = side.model, side.letter
-    skipped = uncompared_scales(source.model, model) if source and source is not side else ()
-    if any(name in model.tensors for name in skipped):
-        yield f"the static scales of {letter}, which are not compared with a source's"
-    if why := why_unmodelled(model):
-        yield f"how engines read the config of {letter}, since {why}"
-    if method := model.unread_method:
-        yield f"the quantization_config of {letter}, which is {method}'s"

@@ -124,7 +124,8 @@ class Tallies(list[Tally]):
     def add(self, at: int, tile: Tile, tally: Tally) -> None:
         with self._lock:
             if not (self[at].count or tile.row or tile.col):  # most weights have only this tile
-                self[at] = tally
+                # Equal weights have equal tallies, and a model may have very many.
+                self[at] = self[at - 1] if tally.skipped and tally == self[at - 1] else tally
             else:
                 self[at] = self[at].joined(tally, (tile.row, tile.col))
 

@@ -1,11 +1,12 @@
 """Compare a tile of both sides in memory, and tally how they differ. Nothing here does I/O."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fp8convert.compare.inspections import inspect, place_of
+from fp8convert.compare.inspections import Places, inspect, place_of
 from fp8convert.compare.pairs import Pairing, kernel_dtype
 from fp8convert.compare.tallies import Tally
 from fp8convert.formats.checkpoint import Checkpoint
@@ -76,10 +77,14 @@ def _measure(a: WeightData, b: WeightData, tally: Tally, pairing: Pairing) -> No
         second = second if b.weight.scheme else second._replace(relative=_BF16_ROUNDING)
     found, cols = measurer()(first, second), b.weight.values.cols
     tally.error, tally.norm, tally.beyond = found.error, found.norm, found.beyond
-    if found.differing:
-        tally.firsts = {**tally.firsts, "values": divmod(found.first_differing, cols)}
-    if found.beyond:
-        tally.firsts = {**tally.firsts, "beyond": divmod(found.first_beyond, cols)}
+    places = _places(found.first_differing, found.first_beyond, cols)
+    tally.firsts = {**tally.firsts, **places} if tally.firsts else places
+
+
+@lru_cache(maxsize=64)  # nearly every tile's are the same, and each weight's tally keeps them
+def _places(differing: int, beyond: int, cols: int) -> Places:
+    indexes = {"values": differing, "beyond": beyond}
+    return {kind: divmod(index, cols) for kind, index in indexes.items() if index >= 0}
 
 
 def _with_tolerance(

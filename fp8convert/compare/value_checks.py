@@ -1,15 +1,15 @@
 """Turn the tallies of a comparison into findings: bad values, and scales that cannot be right."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
-from typing import NamedTuple
 
 from fp8convert.compare.checks import Finding, finding
-from fp8convert.compare.inspections import TENSOR_WARNING, Inspection, Magnitude
+from fp8convert.compare.inspections import TENSOR_WARNING, Magnitude
 from fp8convert.compare.pairs import Pair
 from fp8convert.compare.tallies import Tally, position
-from fp8convert.model.names import is_later_expert, scale_groups
+from fp8convert.model.names import is_later_expert
 from fp8convert.quant.schemes import Element
 
 _TENSOR_ERROR = 16.0  # the upper limit for one tensor's median
@@ -54,44 +54,39 @@ def _against_source(pair: Pair, tally: Tally) -> Iterator[Finding]:
     yield finding("source", f"{pair.name} {claim}{figures}.", pair.name, claim=claim)
 
 
-class _Seen(NamedTuple):
-    """A quantized weight of the side that is being checked."""
-
-    pair: Pair
-    element: Element
-    inspection: Inspection
-    other: Magnitude | None  # on the other side
-
-
 def check_scales(pairs: Sequence[Pair], tallies: Sequence[Tally], side: str) -> Iterator[Finding]:
-    """Find implausible magnitudes in side a or b, and the errors that no source can vouch for."""
-    seen = []
+    """Find implausible magnitudes and outliers among the quantized weights of side a or b."""
+    # FP8 and FP4 go wrong in different ways, so in a mix each is judged by itself.
+    unusual, counts = defaultdict[Element, dict[str, Magnitude]](dict), Counter[Element]()
+    outliers = []
     for pair, tally in zip(pairs, tallies, strict=True):
-        stored, inspection, other = (
+        stored, (faults, found), (_, other) = (
             (pair.a, tally.a, tally.b) if side == "a" else (pair.b, tally.b, tally.a)
         )
-        if stored and stored.scheme:
-            seen.append(_Seen(pair, stored.scheme.element, inspection, other.magnitude))
-    # FP8 and FP4 go wrong in different ways, so in a mix each is judged by itself.
-    for element in {id(weight.element): weight.element for weight in seen}.values():
-        yield from _check_magnitudes([w for w in seen if w.element is element], element)
-    for pair, _, inspection, _ in seen:
-        if "outlier" in inspection.faults:
-            place = list(position(inspection.faults["outlier"], pair))
-            text = f"has a weight at {place} so large that others under its scale are lost."
-            yield finding("outlier", f"{pair.name} {text}", pair.name, claim="has an outlier")
-    yield from _check_global_scales(seen)
-
-
-def _check_magnitudes(seen: Sequence[_Seen], element: Element) -> Iterator[Finding]:
-    unusual = dict[str, Magnitude]()
-    for pair, _, (_, _, found), other in seen:
+        if not (stored and stored.scheme):
+            continue
+        if not is_later_expert(pair.name):
+            counts[stored.scheme.element] += 1
         if found and not (
             other and other.typical / _ALIKE <= found.typical <= other.typical * _ALIKE
         ):
-            unusual[pair.name] = found
+            unusual[stored.scheme.element][pair.name] = found
+        if "outlier" in faults:
+            place = list(position(faults["outlier"], pair))
+            claim = "so large that others under its scale are lost"
+            text = f"{pair.name} has a weight at {place} {claim}."
+            outliers.append(finding("outlier", text, pair.name, claim=claim))
+    for element, magnitudes in unusual.items():
+        yield from _check_magnitudes(magnitudes, counts[element], element)
+    yield from outliers
+
+
+def _check_magnitudes(
+    unusual: dict[str, Magnitude], count: int, element: Element
+) -> Iterator[Finding]:
+    """`count` is that of all the element's weights, with one expert for each layer."""
     nonzero = [found for found in unusual.values() if found.typical]
-    if nonzero and 2 * len(nonzero) > sum(not is_later_expert(w.pair.name) for w in seen):
+    if 2 * len(nonzero) > count:
         middle = Magnitude(*map(median, zip(*nonzero, strict=True)))
         if not _MODEL_LEAST <= middle.typical <= _MODEL_MOST:
             text = f"FP{element.bits} weights are mostly {_described(middle, element)}"
@@ -129,17 +124,3 @@ def _described(magnitude: Magnitude, element: Element) -> str:
     else:
         cause = f"the scales are each block's largest weight, and were not divided by {top}"
     return f"around {magnitude.typical:.3g}, where a model's are around 0.01. Most likely {cause}."
-
-
-def _check_global_scales(seen: Sequence[_Seen]) -> Iterator[Finding]:
-    """Find the NVFP4 weights that engines fuse, and whose global scales differ."""
-    scales = {
-        w.pair.name: w.inspection.multiplier for w in seen if w.inspection.multiplier is not None
-    }
-    for first, *others in scale_groups(scales):
-        for other in others:
-            if scales[other] != scales[first]:
-                claim = "are fused by engines, but their global scales are"
-                text = f"{first} and {other} {claim} {scales[first]:.6g} and {scales[other]:.6g}."
-                yield finding("global_scale", text, first, claim=claim)
-                break
