@@ -86,8 +86,8 @@ def verify(
         left_out, source_rules = recorded_leave_out(checked), own_rules or recorded_rules(checked)
         listing = read_source(source, download, config_from, left_out, rules=source_rules)
         sources.append(files.add(with_adapter(listing, lora, download, own_rules)))
-    elif flag := "--lora" if lora is not None else config_from and "--config-from":
-        raise Fp8ConvertError(f"{flag} applies to --source. Add that.")
+    elif lora is not None or config_from:
+        raise Fp8ConvertError("--lora and --config-from apply to --source. Add that.")
 
     found, unchecked, engines = list[Finding](), list[str](), list[EngineVerdict]()
     loaded, pairs = None, []
@@ -99,7 +99,7 @@ def verify(
         found.append(finding("files", str(error)))
     else:
         base = bases[0] if bases else None
-        _refuse_mistakes(model, base, asks_engine=bool(engine or tp))
+        _refuse_mistakes(model, base, engine, tp)
         decoder = Decoder(model.model_tensors(), model.listing, model.rules)
         found += [*checks.check_side_files(stored), *checks.check_headers(model, decoder)]
         unchecked += checks.unchecked(model, decoder, compared=bool(base))
@@ -116,7 +116,7 @@ def verify(
             pairing = (
                 pair_up(base, model, source=base, labels=SOURCE_LABELS) if base else alone(model)
             )
-            found += _against_source(pairing, unchecked) if base else ()
+            found += _against_source(pairing, unchecked)
             pairs = pairing.all_pairs
             tallies = Comparison(pairing, files, limits, report, scan=True).run(pairs)
             found += [*check_values(pairs, tallies), *check_static_scales(model, files)]
@@ -140,6 +140,8 @@ def verify(
 
 def _against_source(pairing: Pairing, unchecked: list[str]) -> Iterator[Finding]:
     """Compare all but the values with the source's. What cannot be is added to `unchecked`."""
+    if not pairing.from_source:
+        return
     source = pairing.a
     changes, left_out = changes_beside_weights(source, pairing.b, source)
     unchecked += left_out
@@ -149,7 +151,9 @@ def _against_source(pairing: Pairing, unchecked: list[str]) -> Iterator[Finding]
         yield finding("source_part", part.describe(), error=False)
 
 
-def _refuse_mistakes(model: Checkpoint, base: Checkpoint | None, asks_engine: bool) -> None:
+def _refuse_mistakes(
+    model: Checkpoint, base: Checkpoint | None, engine: str | None, tp: int | None
+) -> None:
     if base and base.quantized:
         if not model.quantized:
             raise Fp8ConvertError(
@@ -157,7 +161,7 @@ def _refuse_mistakes(model: Checkpoint, base: Checkpoint | None, asks_engine: bo
             )
         base.refuse_faults()
     method = model.unread_method and f"its quant_method is {model.unread_method}"
-    if asks_engine and (why := why_unmodelled(model) or method):
+    if (engine or tp) and (why := why_unmodelled(model) or method):
         raise Fp8ConvertError(
             f"It is not known how engines read this config, since {why}. Drop --engine and --tp, "
             "and ask the engine itself with --load."

@@ -125,18 +125,13 @@ def pair_up(
     """If one side is the other's `source`, differences in quantization are not reported."""
     split = all(model.can_split_experts() for model in (a, b) if model is not source)
     in_a, in_b = _weights_of(a, b, split), _weights_of(b, a, split)
-    if decoder_of(a.config)[1].get(TIED):
-        _add_tied_head(in_a, in_b)
+    _add_tied_head(in_a, in_b, a)
     first, second, firsts, seconds = (b, a, in_b, in_a) if source is b else (a, b, in_a, in_b)
     if source and was_rounded(second):
         firsts |= {name: _rounded(stored, seconds.get(name)) for name, stored in firsts.items()}
     skipped = uncompared_scales(first, second) if source else set()
 
-    found = [
-        Difference(kind="unreadable", tensor=name, text=f"In {label}, {text}")
-        for label, model in zip(labels, (a, b), strict=True)
-        for name, text in model.faults.items()
-    ]
+    found = [*_unreadable(a, labels[0]), *_unreadable(b, labels[1])]
     excused = skipped | a.faults.keys() | b.faults.keys()
     found += _only_in("only_in_a", labels[0], in_a, in_b, excused, peers=not source)
     found += _only_in("only_in_b", labels[1], in_b, in_a, excused, peers=not source)
@@ -189,8 +184,10 @@ def _is_stack(tensor: Tensor, model: Checkpoint, other: Checkpoint) -> bool:
     )
 
 
-def _add_tied_head(in_a: dict[str, Stored], in_b: dict[str, Stored]) -> None:
+def _add_tied_head(in_a: dict[str, Stored], in_b: dict[str, Stored], a: Checkpoint) -> None:
     """Compare a tied head that only one side saved with the embedding, as loaders would use it."""
+    if not decoder_of(a.config)[1].get(TIED):
+        return
     for name in [name for name in in_a.keys() ^ in_b.keys() if name.endswith("lm_head.weight")]:
         has, lacks = (in_a, in_b) if name in in_a else (in_b, in_a)
         embeddings = (lacks[key] for key in lacks if INPUT_EMBEDDING.search(key))
@@ -216,6 +213,11 @@ def uncompared_scales(source: Checkpoint, converted: Checkpoint) -> set[str]:
     replaced = not source.quantized or "kv_cache" in (converted.listing.recorded or {})
     static = filter(is_of_activations, source.tensors | converted.tensors)
     return {name for name in static if replaced or not KV_TENSOR.search(name)}
+
+
+def _unreadable(model: Checkpoint, label: str) -> Iterator[Difference]:
+    for name, text in model.faults.items():
+        yield Difference(kind="unreadable", tensor=name, text=f"In {label}, {text}")
 
 
 def _only_in(

@@ -105,17 +105,14 @@ def summary_of(
     if not tensors:
         return "A and B have no tensor in common."
     of_weights = [found for found in structure if found.kind not in _BESIDE_WEIGHTS]
-    verdict, others = worst_verdict(tensors, ()), _other_parts(of_weights, effects)
+    if worst_verdict(tensors, ()) == "bytes":
+        verdict, others = "bytes", _other_parts(of_weights, effects)
+    else:  # the verdict then covers the structure too
+        verdict, others = worst_verdict(tensors, of_weights), _other_parts((), effects)
     if level == "structure" and not structure and verdict in ("close", "different"):
         claim = "A and B have the same structure"
-    elif others:
-        outcome = "match their source" if source and verdict == "bytes" else _CLAIMS[verdict]
-        claim = f"The tensors that were compared {outcome}"
-    elif source and verdict == "bytes":
-        made = "requantization" if source.quantized else "exact conversion"
-        claim = f"A and B are a model and its {made}"
     else:
-        claim = f"A and B {_CLAIMS[verdict]}"
+        claim = _claim(verdict, source, of_tensors=bool(others))
     sentences = [f"{claim}{scope}."]
     if others:
         sentences.append(f"A and B differ in {' and in '.join(others)}.")
@@ -124,6 +121,16 @@ def summary_of(
     if (source and source.quantized) or (level == "structure" and verdict != "bytes"):
         sentences += _drift(tensors)
     return " ".join(sentences)
+
+
+def _claim(verdict: str, source: Checkpoint | None, of_tensors: bool) -> str:
+    subject = "The tensors that were compared" if of_tensors else "A and B"
+    if not (source and verdict == "bytes"):
+        return f"{subject} {_CLAIMS[verdict]}"
+    made = "requantization" if source.quantized else "exact conversion"
+    return (
+        f"{subject} match their source" if of_tensors else f"{subject} are a model and its {made}"
+    )
 
 
 def _other_parts(of_weights: Sequence[Difference], effects: Set[Effect]) -> list[str]:
