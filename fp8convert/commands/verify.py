@@ -87,7 +87,8 @@ def verify(
         listing = read_source(source, download, config_from, left_out, rules=source_rules)
         sources.append(files.add(with_adapter(listing, lora, download, own_rules)))
     elif lora is not None or config_from:
-        raise Fp8ConvertError("--lora and --config-from apply to --source. Add that.")
+        flag = "--config-from" if lora is None else "--lora"
+        raise Fp8ConvertError(f"{flag} applies to --source. Add that.")
 
     found, unchecked, engines = list[Finding](), list[str](), list[EngineVerdict]()
     loaded, pairs = None, []

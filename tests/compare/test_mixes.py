@@ -220,3 +220,15 @@ def test_modules_whose_activations_differ_between_two_mixes_are_named(src, tmp_p
     result = diff(weights_only("group_0"), weights_only("group_1"))
     assert (result.ok, len(result.structure)) == (False, 14)
     assert all(" activations that are " in found.text for found in result.structure)
+
+
+def test_a_skip_list_that_names_a_quantized_module_fails_unless_both_sides_have_it(models, dst):
+    def skip(_, config):
+        config["quantization_config"]["ignore"].append(f"{LAYER}.0.self_attn.o_proj")
+
+    edited(models[1], dst, skip)
+    for sound in models:
+        result = diff(sound, dst)
+        assert (result.ok, {found.kind for found in result.structure}) == (False, {"skip_list"})
+    both = diff(dst, dst)
+    assert (both.ok, "o_proj" in both.warnings[0]) == (True, True)
