@@ -46,7 +46,7 @@ class Update(NamedTuple):
 
     def factors(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return `a` and `b` such that `b @ a` has the weight's shape."""
-        a, b = (gathered(one).to(weight.device) for one in (self.a, self.b))
+        a, b = (gathered(factor).to(weight.device) for factor in (self.a, self.b))
         if weight.dim() == 3:  # fused experts: `a` has the expert first, and `b` has it last
             a = a.unflatten(0, (weight.shape[0], -1))
             if self.b_by_expert:
@@ -56,23 +56,19 @@ class Update(NamedTuple):
         return (b.mT, a.mT) if self.transposed else (a, b)
 
 
-class Tokens(NamedTuple):
-    """PEFT's `trainable_token_indices`, and the rows that replace those."""
-
-    indices: list[int]
-    rows: torch.Tensor
+Rows = tuple[list[int], torch.Tensor]  # PEFT's `trainable_token_indices`, and what replaces them
 
 
 class Adapted(NamedTuple):
     base: torch.Tensor
     updates: tuple[Update, ...] = ()
     replaced: bool = False  # by an adapter's own copy: PEFT's `modules_to_save`
-    tokens: tuple[Tokens, ...] = ()
+    tokens: tuple[Rows, ...] = ()
 
     def merged(self) -> torch.Tensor:
         weight = self.base
-        for tokens in self.tokens:
-            weight = _on_whole(weight, partial(_with_tokens, tokens))
+        for indices, rows in self.tokens:
+            weight = _on_whole(weight, partial(_with_tokens, indices, rows))
         for update in self.updates:
             if update.magnitude is None:
                 weight = _with_lora(update, weight)
@@ -99,9 +95,9 @@ def _on_whole(weight: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> to
     return sharded_like(weight, local.contiguous(), weight.shape)
 
 
-def _with_tokens(tokens: Tokens, weight: torch.Tensor) -> torch.Tensor:
-    indices = torch.tensor(tokens.indices, device=weight.device)
-    return weight.index_copy(0, indices, gathered(tokens.rows).to(weight))
+def _with_tokens(indices: list[int], rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    places = torch.tensor(indices, device=weight.device)
+    return weight.index_copy(0, places, gathered(rows).to(weight))
 
 
 def _with_dora(update: Update, magnitude: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -117,9 +113,7 @@ def _merged(weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor, update: Upda
     result, numbers = weight.new_empty(weight.shape), (update.scale, update.rounded)
     if weight.is_meta or not weight.numel():
         return result
-    stacks = (
-        one if one.dim() == 3 else one[None] for one in (weight, result, b.float(), a.float())
-    )
+    stacks = (t if t.dim() == 3 else t[None] for t in (weight, result, b.float(), a.float()))
     for base, merged, left, right in zip(*stacks, strict=True):
         if weight.is_cpu:
             factors = merge.Factors.of(left.numpy(), right.numpy(), *numbers)
@@ -147,18 +141,17 @@ def weights_of(model: torch.nn.Module) -> tuple[Any, dict[str, Adapted]]:
     }
     # A wrapper and what it wraps get one key, and the inner one comes later.
     named = model.named_modules(remove_duplicate=False)
-    modules: dict[str, Any] = {unwrapped(name and f"{name}."): one for name, one in named}
-    configs = getattr(modules[""], "peft_config", {})
-    for config in configs.values():
+    modules: dict[str, Any] = {unwrapped(name and f"{name}."): module for name, module in named}
+    for config in getattr(modules[""], "peft_config", {}).values():
         if config.peft_type != "LORA":
             kind = config.peft_type.value
             raise Fp8ConvertError(f"The adapter is {kind}, and only LoRA is merged. {_WAY_OUT}")
     if "peft" not in sys.modules:  # which need not be installed
         return modules[""], {name: Adapted(values) for name, values in state.items()}
     root = "base_model.model." if hasattr(modules[""], "get_base_model") else ""
-    wrappers = {path: one for path in modules if (one := _wrapper(path, modules[path], state))}
+    wrappers = {path: _wrapper(path, module, state) for path, module in modules.items()}
     weights = dict(filter(None, (_unwrap(*pair, wrappers) for pair in state.items())))
-    return modules[root], {name.removeprefix(root): one for name, one in weights.items()}
+    return modules[root], {name.removeprefix(root): weight for name, weight in weights.items()}
 
 
 class _Wrapper(NamedTuple):
@@ -167,11 +160,11 @@ class _Wrapper(NamedTuple):
     inner: str  # the path from it to the module whose weights are in use
     parameter: str = ""  # the one that the updates are for
     updates: tuple[Update, ...] = ()
-    tokens: tuple[Tokens, ...] = ()
+    tokens: tuple[Rows, ...] = ()
 
 
 def _unwrap(
-    name: str, values: torch.Tensor, wrappers: Mapping[str, _Wrapper]
+    name: str, values: torch.Tensor, wrappers: Mapping[str, _Wrapper | None]
 ) -> tuple[str, Adapted] | None:
     """Return a tensor's plain name and its updates, or None if only PEFT has it."""
     plain, weight = name, Adapted(values)
@@ -211,7 +204,7 @@ def _wrapper(path: str, module: Any, state: Mapping[str, torch.Tensor]) -> _Wrap
     active = [] if layer.merged or layer.disable_adapters else layer.active_adapters
     if isinstance(module, trainable_tokens.TrainableTokensLayer):
         tokens = (
-            Tokens(layer.token_indices[name], state[f"{path}trainable_tokens_delta.{name}"])
+            (layer.token_indices[name], state[f"{path}trainable_tokens_delta.{name}"])
             for name in active
             if name in layer.token_indices
         )

@@ -32,7 +32,7 @@ class _Stack(NamedTuple):
         return self.outputs[0].tensor.name
 
     def per_output(self, results: Iterable[torch.Tensor | None]) -> Iterable[Results]:
-        whole = [gathered(one) for one in results if one is not None]
+        whole = [gathered(result) for result in results if result is not None]
         return zip(*whole, strict=True) if self.split else [whole]
 
 
@@ -58,35 +58,32 @@ class Encoder:
                 stack = stack._replace(values=stack.values.to(self._target.round_to))
             if first.global_scale:  # a trainer may reuse the memory of what it has yielded
                 self._held[stack.name] = stack._replace(values=stack.values.clone())
-                yield from self._release_if_complete(stack.name)
+                group = self._target.sharing(stack.name)
+                if self._target.exact and all(name in self._held for name in group):
+                    yield from self._together([self._held.pop(name) for name in group])
             else:
                 yield from self._quantized(stack)
 
     def finish(self) -> Named:
         return self._release(at_end=True)
 
-    def _release_if_complete(self, name: str) -> Named:
-        group = self._target.sharing(name)
-        if self._target.exact and all(one in self._held for one in group):
-            yield from self._together([self._held.pop(one) for one in group])
-
     def _release(self, at_end: bool) -> Named:
         held, self._held = self._held, {}
         before = [self._done[parent] for parent in set(map(_parent, held))]
         for names in scale_groups([*chain(*before), *held]):
-            if not (own := [name for name in names if name in held]):
+            if not (present := [name for name in names if name in held]):
                 continue
             # Without a list of the model's tensors, only the stream's ends can have cut a module.
-            at_edge = at_end or self._first.startswith(f"{_parent(own[0])}.")
+            at_edge = at_end or self._first.startswith(f"{_parent(present[0])}.")
             if self._target.exact or (at_edge and not self._whole):
-                names = list(dict.fromkeys([*names, *self._target.sharing(own[0])]))
+                names = list(dict.fromkeys([*names, *self._target.sharing(present[0])]))
             if any(name not in held for name in names):
                 raise Fp8ConvertError(
                     f"{some(names)} share a global scale, but did not come together. Give each "
                     "module's weights in a row, in one call. If the model lacks one, give `like`."
                 )
-            self._done[_parent(own[0])] += own
-            yield from self._together([held[name] for name in own])
+            self._done[_parent(present[0])] += present
+            yield from self._together([held[name] for name in present])
 
     def _together(self, stacks: Sequence[_Stack]) -> Named:
         amax = torch.stack([largest_magnitude(stack.values) for stack in stacks]).amax(0)
@@ -102,9 +99,12 @@ class Encoder:
         stack = stack._replace(values=gathered(values))
         if values.is_cpu and values.is_floating_point() and is_weight(first.name):
             _refuse_not_finite(stack)
-        for output, [one] in zip(stack.outputs, stack.per_output([stack.values]), strict=True):
-            yield self._target.stored_name(output.tensor.name), _as_stored(output, one)
-            yield from self._target.activation_scales(output, one.device)
+        for output, [kept] in zip(stack.outputs, stack.per_output([stack.values]), strict=True):
+            yield (
+                self._target.stored_name(output.tensor.name),
+                _as_stored(output, kept),
+            )
+            yield from self._target.activation_scales(output, kept.device)
 
     def _quantized(self, stack: _Stack, amax: torch.Tensor | None = None) -> Named:
         for output, results in zip(stack.outputs, self._run(stack, amax), strict=True):

@@ -61,24 +61,22 @@ def from_model(
             if name not in tied:
                 yield from names.convert(name, weight.merged(), waiting)
 
-    return [one for one in names.layout if one.name not in left_out], stream()
+    return [stored for stored in names.layout if stored.name not in left_out], stream()
 
 
 def _best_names(
     model: Any, tensors: Mapping[str, torch.Tensor], rules: Rules, served: Served | None
 ) -> StoredNames:
     """The model goes back to the names that it was loaded from. The served ones may be others."""
-    own = StoredNames(model, tensors, rules)
-    if not served:
-        return own
+    loaded = StoredNames(model, tensors, rules)
 
     def misses(names: StoredNames) -> int:
-        return sum(_is_foreign(one.name, served) for one in names.layout)
+        return sum(_is_foreign(stored.name, served) for stored in names.layout) if served else 0
 
-    if not misses(own):
-        return own
+    if not (served and misses(loaded)):
+        return loaded
     usual = StoredNames(empty_model(served.model.config), tensors, rules)
-    return min(own, usual, StoredNames(None, tensors, rules), key=misses)
+    return min(loaded, usual, StoredNames(None, tensors, rules), key=misses)
 
 
 def _tied(
@@ -98,7 +96,7 @@ def _tied(
         if name not in weights or source not in weights:
             continue
         pair = weights[name], weights[source]
-        is_adapted = any(one.updates or one.tokens or one.replaced for one in pair)
+        is_adapted = any(weight.updates or weight.tokens or weight.replaced for weight in pair)
         may_differ = (is_adapted or pair[0].base is not pair[1].base) and not pair[0].base.is_meta
         is_served = served and served.has(names.renamed(name))
         is_untied = rules.architecture.tied is False and is_served

@@ -33,9 +33,9 @@ class Stored(NamedTuple):
 class StoredNames:
     def __init__(self, model: Any, tensors: Tensors, rules: Rules) -> None:
         """Without a model, or for one that is not transformers', every name stays."""
-        shapes = {name: _on_meta(values) for name, values in tensors.items()}
+        shapes = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in tensors.items()}
         self._model = None if model is None else _with_shapes(model, shapes)
-        reverted = self._revert(shapes)
+        reverted = as_saved(self._model, shapes)
         by_identity = {id(values): name for name, values in reverted.items()}
         self._renamed: dict[str, Stored] = {}
         groups = defaultdict[str, dict[str, torch.Tensor]](dict)
@@ -47,7 +47,7 @@ class StoredNames:
         self._converted: dict[str, list[str]] = {}  # each with all that it may be joined with
         self.layout: list[Stored] = []  # of the checkpoint, in meta tensors
         for group in groups.values():
-            results = self._revert(group)
+            results = as_saved(self._model, group)
             if stacks := _as_stacks(group, results, rules):
                 self._renamed |= stacks
                 continue
@@ -72,20 +72,17 @@ class StoredNames:
             return
         group = self._converted[name]
         waiting[name] = gathered(values).clone()  # a trainer may reuse the memory
-        if all(one in waiting for one in group):
-            results = self._revert({one: waiting.pop(one) for one in group})
+        if all(member in waiting for member in group):
+            results = as_saved(self._model, {member: waiting.pop(member) for member in group})
             yield from (Stored(*pair) for pair in results.items())
 
     def refuse_left_over(self, waiting: Tensors) -> None:
         for name in waiting:
-            others = [one for one in self._converted[name] if one not in waiting]
+            others = [member for member in self._converted[name] if member not in waiting]
             raise Fp8ConvertError(
                 f"transformers converts {name} to its stored form together with {some(others)}. "
                 "Give them in one call."
             )
-
-    def _revert(self, tensors: Tensors) -> Tensors:
-        return as_saved(self._model, tensors)
 
 
 def _with_shapes(model: Any, shapes: Tensors) -> Any:
@@ -93,10 +90,6 @@ def _with_shapes(model: Any, shapes: Tensors) -> Any:
     view = object.__new__(type(model))  # `copy` would run FSDP2's `__new__`, which builds a model
     vars(view).update(vars(model), get_parameter=shapes.__getitem__)
     return view
-
-
-def _on_meta(values: torch.Tensor) -> torch.Tensor:
-    return torch.empty(values.shape, dtype=values.dtype, device="meta")
 
 
 def _group_of(name: str) -> str:
