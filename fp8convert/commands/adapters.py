@@ -7,7 +7,7 @@ from fp8convert.arguments import PathLike
 from fp8convert.formats.checkpoint import read_checkpoint
 from fp8convert.lora.adapter import Adapter
 from fp8convert.lora.listing import merged_listing
-from fp8convert.lora.merged import MergedFiles
+from fp8convert.lora.merged import WEIGHTS, MergedFiles
 from fp8convert.lora.survival import LITTLE, MergedAdapter, measure_survival
 from fp8convert.messages import Progress
 from fp8convert.output.commit import Outcome
@@ -28,12 +28,11 @@ def with_adapter(
 def adapter_of(files: Files) -> MergedAdapter | None:
     if not isinstance(files, MergedFiles):
         return None
-    merged = [one for own in files.merged.values() for one in own]
     return MergedAdapter(
         name=files.adapter.origin.name,
         revision=files.adapter.origin.revision,
-        tensors_updated=sum(bool(one.updates or one.tokens) for one in merged),
-        tensors_replaced=sum(one.is_replaced for one in merged),
+        tensors_updated=sum(bool(entry.updates or entry.tokens) for entry in files.merged),
+        tensors_replaced=sum(entry.source.tensor.file == WEIGHTS for entry in files.merged),
     )
 
 
@@ -44,11 +43,11 @@ def measured_adapter(
     adapter = adapter_of(files := conversion.source.files)
     if not (adapter and isinstance(files, MergedFiles) and outcome.complete):
         return adapter
-    size, survived = measure_survival(files, conversion.plan.files, folder) or (None, None)
+    size, survived = measure_survival(files, conversion.plan.files, folder)
     if size == 0:
         report.warn("The adapter's update is zero in every weight sampled. Check that it trained.")
     elif survived is not None and survived < LITTLE:
-        were_codes = any(one.source.scheme for own in files.merged.values() for one in own)
+        were_codes = any(entry.source.scheme for entry in files.merged)
         other = "Merge into the bf16 base, or serve" if were_codes else "Serve"
         report.warn(
             f"Only {survived:.0%} of the adapter's update survived rounding, so the output is "

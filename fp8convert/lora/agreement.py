@@ -9,21 +9,20 @@ import re
 from collections.abc import Iterator
 
 from fp8convert.formats.checkpoint import Checkpoint, is_of_activations
-from fp8convert.lora.adapter import SAVE_AGAIN, Adapter
+from fp8convert.lora.adapter import SAVE_AGAIN, SAVED_CONFIG, Adapter
 from fp8convert.lora.classifier import class_of
 from fp8convert.lora.config import AdapterConfig
 from fp8convert.lora.matching import HEADS, Matching, TensorChange
 from fp8convert.messages import some
 from fp8convert.model.names import OLD_BUFFER, experts_module, in_order, module_of, template_of
 from fp8convert.model.settings import decoder_of, facts_of
-from fp8convert.storage.account import Part
-from fp8convert.storage.tensors import Tensor
 
 _FAMILY = re.compile(r"(?:^transformers\.models\.|^unsloth_compiled_module_)(\w+)")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_Missing = Iterator[tuple[str, str]]  # a config key, and what it names that the adapter lacks
 
 
-def other_family(adapter: Adapter, base: Checkpoint) -> Iterator[Part]:
+def check_family(adapter: Adapter, base: Checkpoint) -> None:
     """Families such as Llama and Mistral have the same names, and may have the same shapes."""
     mapping, kind = adapter.config.auto_mapping, base.config.get("model_type")
     found = _FAMILY.search(str(mapping.get("parent_library")))
@@ -33,49 +32,39 @@ def other_family(adapter: Adapter, base: Checkpoint) -> Iterator[Part]:
     trained_class = str(mapping.get("base_model_class"))
     if found[1] not in kinds and _stem(trained_class) != _stem(class_of(base.config)):
         why = f"it was trained on a {found[1]} model, and the model_type of {base.name} is {kind}"
-        yield adapter.config.stop("auto_mapping", why, "Give the model that it was trained on.")
+        adapter.stop_at_key("auto_mapping", why, "Give the model that it was trained on.")
 
 
 def _stem(class_name: str) -> str:
     return re.split(r"(?:Text)?(?:For[A-Z]|LMHeadModel|Model$)", class_name)[0]
 
 
-def disagreements(adapter: Adapter, base: Checkpoint, matching: Matching) -> Iterator[Part]:
-    missing: dict[str, list[str]] = {}
+def check_agreement(adapter: Adapter, base: Checkpoint, matching: Matching) -> None:
+    config, missing = adapter.config, dict[str, list[str]]()
     for key, name in _missing(adapter, base, matching):
         missing.setdefault(key, []).append(name)
     for key, names in missing.items():
         why = f"it calls for {some(in_order(set(names)))}, which the adapter lacks"
-        yield adapter.config.stop(key, why, SAVE_AGAIN)
+        adapter.stop_at_key(key, why, SAVE_AGAIN)
     names = [module_of(lora.name) for lora in adapter.loras if not lora.by_parameter]
-    if names and adapter.config.values.get("target_modules") is None:
+    if names and config.values.get("target_modules") is None:
         why = "it is not set, so PEFT would guess the modules, and ignore the factors of all others"
         kinds = json.dumps(sorted({name.rpartition(".")[2] for name in names}))
         step = f"Use the config that was saved with them, or set it to {kinds}."
-        yield adapter.config.stop("target_modules", why, step)
-    if names := list(_not_targeted(adapter)):
-        why = f"PEFT would not load the factors of {some(in_order(names))}, which it omits"
-        yield adapter.config.stop("target_modules", why, "Use the config that was saved with them.")
+        adapter.stop_at_key("target_modules", why, step)
+    if config.is_set("ensure_weight_tying"):  # the head then follows the embedding
+        names = [name for name in names if not f"{name}.weight".endswith(HEADS)]
+    if omitted := [name for name in names if config.targets_module(name) is False]:
+        why = f"PEFT would not load the factors of {some(in_order(omitted))}, which it omits"
+        adapter.stop_at_key("target_modules", why, SAVED_CONFIG)
 
 
-def _not_targeted(adapter: Adapter) -> Iterator[str]:
-    config = adapter.config
-    for lora in adapter.loras:
-        follows_embedding = lora.name.endswith(HEADS) and config.is_set("ensure_weight_tying")
-        if lora.by_parameter or follows_embedding:
-            continue
-        if config.targets_module(module_of(lora.name)) is False:
-            yield module_of(lora.name)
-
-
-def _missing(adapter: Adapter, base: Checkpoint, matching: Matching) -> Iterator[tuple[str, str]]:
-    """Yield each tensor or module that the adapter lacks, after the config key that names it."""
+def _missing(adapter: Adapter, base: Checkpoint, matching: Matching) -> _Missing:
     config, names = adapter.config, _TrainedNames(matching)
     saved_entries = set(map(config.saved_module, adapter.whole))
     loaded_tower = any(map(base.rules.in_tower, matching.trained_names))
-    for stored, tensor in _trainable(config, base, matching):
-        change = matching.own_changes.get(stored) or TensorChange(tensor)
-        name, has_peer = names.of(stored)
+    for stored in _trainable(config, base, matching):
+        change, (name, has_peer) = matching.change_of(stored), names.of(stored)
         is_loaded = loaded_tower or not base.rules.in_tower(stored)
         if entry := config.saved_module(name):
             if not change.saved and (is_loaded or entry not in saved_entries):
@@ -85,28 +74,24 @@ def _missing(adapter: Adapter, base: Checkpoint, matching: Matching) -> Iterator
             if wanted and stored not in matching.own_changes:
                 yield "bias", name
         elif change.updates:
-            yield from _missing_experts(adapter, name, set(change.updates), tensor.shape[0])
+            yield from _missing_experts(config, name, change)
         elif config.targets_parameter(name):
             if has_peer:
                 yield "target_parameters", name
-        elif len(tensor.shape) > 1 and is_loaded and _is_targeted(config, names, stored):
+        elif len(change.base.shape) > 1 and is_loaded and _is_targeted(config, names, stored):
             yield "target_modules", module_of(name)
     yield from _missing_rows(config, names, matching)
 
 
-def _trainable(
-    config: AdapterConfig, base: Checkpoint, matching: Matching
-) -> Iterator[tuple[str, Tensor]]:
+def _trainable(config: AdapterConfig, base: Checkpoint, matching: Matching) -> Iterator[str]:
     """Yield the base's tensors that the model in training had as parameters of their own."""
     rules = base.rules
-    for name, tensor in matching.tensors.items():
-        is_extra = (
-            rules.architecture.is_mtp(name) or rules.optional(name) or OLD_BUFFER.search(name)
-        )
+    for name in matching.tensors:
+        is_extra = rules.architecture.is_mtp(name) or rules.optional(name)
         is_tied = name.endswith(HEADS) and config.is_set("ensure_weight_tying")
-        is_scale = base.quantized and is_of_activations(name)
-        if not (is_extra or is_tied or is_scale or name in matching.dropped):
-            yield name, tensor
+        is_buffer = OLD_BUFFER.search(name) or (base.quantized and is_of_activations(name))
+        if not (is_extra or is_tied or is_buffer or name in matching.dropped):
+            yield name
 
 
 def _is_targeted(config: AdapterConfig, names: "_TrainedNames", stored: str) -> bool:
@@ -120,34 +105,27 @@ def _is_targeted(config: AdapterConfig, names: "_TrainedNames", stored: str) -> 
     return targeted
 
 
-def _missing_rows(
-    config: AdapterConfig, names: "_TrainedNames", matching: Matching
-) -> Iterator[tuple[str, str]]:
-    if config.values.get("trainable_token_indices"):
-        for stored in filter(None, (matching.embedding, matching.head)):
-            name = module_of(names.of(stored)[0])
-            indices = config.token_indices(name, stored == matching.embedding)
-            if indices and not matching.has_tokens(stored):
-                yield "trainable_token_indices", f"trained rows of {name}"
+def _missing_rows(config: AdapterConfig, names: "_TrainedNames", matching: Matching) -> _Missing:
+    for stored in filter(None, (matching.embedding, matching.head)):
+        name = module_of(names.of(stored)[0])
+        indices = config.token_indices(name, stored == matching.embedding)
+        if indices and not matching.has_tokens(stored):
+            yield "trainable_token_indices", f"trained rows of {name}"
 
 
-def _missing_experts(
-    adapter: Adapter, name: str, updated: set[int | None], experts: int
-) -> Iterator[tuple[str, str]]:
+def _missing_experts(config: AdapterConfig, name: str, change: TensorChange) -> _Missing:
     """Yield the targeted experts without factors, where each expert was a module in training."""
-    if None not in updated:
-        stack = name.rsplit(".", 2)[0]
-        for module in (f"{stack}.{expert}" for expert in range(experts) if expert not in updated):
-            if adapter.config.targets_module(module):
-                yield "target_modules", module
+    for expert in () if None in change.updates else range(change.base.shape[0]):
+        module = f"{name.rsplit('.', 2)[0]}.{expert}"
+        if expert not in change.updates and config.targets_module(module):
+            yield "target_modules", module
 
 
 class _TrainedNames:
     """Infer the names that the base's tensors had in training, from those that the adapter has."""
 
     def __init__(self, matching: Matching) -> None:
-        known = matching.trained_names
-        self._known = known
+        self._known = known = matching.trained_names
         self._peers = {template_of(stored): name for stored, name in known.items()}
         self._stacks = {_stack_of(stored): _stack_of(name) for stored, name in known.items()}
 

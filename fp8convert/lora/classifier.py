@@ -3,7 +3,6 @@
 import re
 from typing import NamedTuple
 
-from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.lora.adapter import Adapter
 from fp8convert.messages import some
@@ -55,10 +54,9 @@ def classifier_of(adapter: Adapter, base: Checkpoint) -> Classifier | None:
     heads = list(filter(_ANY_HEAD.match, adapter.whole))
     can_add = architecture and all(map(NEW_HEAD.fullmatch, heads))
     if heads and not can_add and not any(map(_ANY_HEAD.match, base.tensors)):
-        raise Fp8ConvertError(
-            f"{adapter.label} adds a classifier's head ({some(heads)}) to {base.name}, and --lora "
-            f"adds only a single linear head, to a decoder such as Llama. {_MERGE_CLASSIFIER}"
-        )
+        fault = f"adds a classifier's head ({some(heads)}) to {base.name}"
+        limit = "--lora adds only a single linear head, to a decoder such as Llama"
+        raise adapter.broken(f"{fault}, and {limit}", _MERGE_CLASSIFIER)
     if not architecture:
         return None
     head = {name: tensor for name, tensor in adapter.whole.items() if NEW_HEAD.fullmatch(name)}
@@ -66,14 +64,11 @@ def classifier_of(adapter: Adapter, base: Checkpoint) -> Classifier | None:
     if not weights:
         why = "it is a classifier's adapter, but has no head as score.weight or classifier.weight"
         step = "Save it again, with the head in its modules_to_save."
-        adapter.enter([adapter.config.stop("task_type", why, step)])
+        adapter.stop_at_key("task_type", why, step)
         return None
     shape = weights[0].shape
     if len(shape) != 2 or any(t.shape != shape[:1] for t in head.values() if t is not weights[0]):
-        raise Fp8ConvertError(
-            f"{', '.join(head)} in {adapter.label} do not make one linear head. "
-            + _MERGE_CLASSIFIER
-        )
+        raise adapter.broken(f"has {some([*head])}, which are no linear head", _MERGE_CLASSIFIER)
     return Classifier(architecture, head, shape[0])
 
 

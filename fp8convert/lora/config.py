@@ -2,15 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.lora.selectors import EndPatterns, full_match
 from fp8convert.model.names import endings
-from fp8convert.model.patterns import Regexes
-from fp8convert.storage.account import Fate, Part
+from fp8convert.model.patterns import ByNumbers, Regexes
+from fp8convert.storage.account import Fate
 from fp8convert.storage.documents import Document
 from fp8convert.storage.files import Files
 
@@ -58,52 +57,58 @@ _UNKNOWN = ("fp8convert does not know it, and it may change the merge", "")
 _PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _INITS_FROM_DATA = ("corda", "astra", "lora_ga")  # which PEFT cannot repeat from the base alone
 _AS_PLAIN_LORA = "Save it as a plain LoRA, with PEFT's path_initial_model_for_weight_conversion."
-_LAYER_NUMBER = re.compile(r"\.[^.]*\.(\d{1,9})\.")
+_ANY_LIST = r".*\..*"  # PEFT's `layers_pattern`, if the config has none
+_FLAGS = re.compile(r"^\(\?[aiLmsux]+\)")
+
+
+class EndPatterns:
+    """Expressions for the end of a name. There may be one for each of a model's modules."""
+
+    def __init__(self, expressions: Iterable[str]) -> None:
+        self._index = ByNumbers((f"re:{text}", (at, text)) for at, text in enumerate(expressions))
+        self._compiled = cache(lambda text: Regexes({text: rf"(.*\.)?({text})$"}))
+
+    def first_match(self, name: str) -> str | None:
+        candidates = sorted(self._index.candidates(name))
+        return next((text for _, text in candidates if self._compiled(text)(name)), None)
 
 
 class AdapterConfig:
     def __init__(self, files: Files) -> None:
         self.values, self._label = files.document(ADAPTER_CONFIG), files.label(ADAPTER_CONFIG)
-        self.adapter_name = files.origin.name
         if not isinstance(kind := self.values.get("peft_type"), str):
-            raise self.invalid("peft_type")
+            raise self._invalid("peft_type")
         if kind != "LORA":
             raise Fp8ConvertError(
                 f"{files.label()} has peft_type {kind}, and --lora merges only LORA. If PEFT can "
                 "merge that kind, save the result of its merge_and_unload(), and convert that."
             )
-        self.modules_to_save = self._names("modules_to_save")
-        self._parameters = self._names("target_parameters")
+        self._names: Callable[[str], frozenset[str]] = cache(self._read_names)
+        self.auto_mapping = self._table("auto_mapping")
         self._patterns = {
             key: EndPatterns(self._table(key)) for key in ("rank_pattern", "alpha_pattern")
         }
-
-    def account(self) -> Iterator[Part]:
-        for key, value in self.values.items():
-            yield Part(self.adapter_name, "key", key, *_fate(key, value))
-
-    def stop(self, key: str, why: str, step: str) -> Part:
-        return Part(self.adapter_name, "key", key, "stops", why, step)
+        self._is_target = self._selector("target_modules")
+        self._is_excluded = self._selector("exclude_modules")
+        lists = self.values.get("layers_pattern")
+        lists = [lists] if lists and type(lists) is str else self._names("layers_pattern")
+        self._lists_of_layers = EndPatterns(lists or [_ANY_LIST])
 
     @property
     def version(self) -> tuple[int, ...]:
         """PEFT's, or nothing for one that did not record it."""
         return tuple(map(int, re.findall(r"\d{1,6}", str(self.values.get("peft_version")))[:3]))
 
-    @property
-    def auto_mapping(self) -> Document:
-        return self._table("auto_mapping")
-
     def is_set(self, key: str) -> bool:
         if (value := self.values.get(key)) not in (True, False, None):
-            raise self.invalid(key)
+            raise self._invalid(key)
         return bool(value)
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         rank_key, rank = self._number("r", "rank_pattern", module)
         alpha_key, alpha = self._number("lora_alpha", "alpha_pattern", module)
         if type(rank) is not int or rank < 1:
-            raise self.invalid(rank_key)
+            raise self._invalid(rank_key)
         if alpha == 0 and alpha_key == "lora_alpha":
             raise Fp8ConvertError(
                 f"{self._label} has lora_alpha 0, so the adapter would change nothing. verl's "
@@ -118,7 +123,7 @@ class AdapterConfig:
             case dict(by_name) if isinstance(by_name.get(parameter), dict):
                 record = record | by_name[parameter]
         if record.get("lora_A_layout", BY_EXPERT) != BY_EXPERT:
-            raise self.invalid(_UNSLOTH_LAYOUTS)
+            raise self._invalid(_UNSLOTH_LAYOUTS)
         layout: str | None = record.get(B_LAYOUT) or self.values.get(B_LAYOUT)
         if layout not in (BY_EXPERT, BY_RANK, None):
             raise Fp8ConvertError(
@@ -136,18 +141,18 @@ class AdapterConfig:
         if not indices:
             return None
         if not (isinstance(indices, list) and all(type(i) is int and i >= 0 for i in indices)):
-            raise self.invalid("trainable_token_indices")
+            raise self._invalid("trainable_token_indices")
         return tuple(indices)
 
     def saved_module(self, name: str) -> str | None:
         """Return the entry of `modules_to_save` that names a module above this tensor."""
-        while self.modules_to_save and (name := name.rpartition(".")[0]):
-            if entries := self.modules_to_save.intersection(endings(name)):
+        while (saved := self._names("modules_to_save")) and (name := name.rpartition(".")[0]):
+            if entries := saved.intersection(endings(name)):
                 return min(entries)
         return None
 
     def targets_parameter(self, name: str) -> bool:
-        return not self._parameters.isdisjoint(endings(name))
+        return not self._names("target_parameters").isdisjoint(endings(name))
 
     def targets_module(self, module: str) -> bool | None:
         """Return whether PEFT gives it factors, or None if that depends on the module's class."""
@@ -156,29 +161,17 @@ class AdapterConfig:
             return False
         if targets is None or (isinstance(targets, str) and targets.lower() == "all-linear"):
             return None
-        if not self._is_target(module):
-            return False
-        by_ending = isinstance(targets, list) and module not in self._target_names
-        return not by_ending or self._is_in_chosen_layer(module)
+        if isinstance(targets, str) or self._is_in_chosen_layer(module):
+            return self._is_target(module)
+        return module in self._names("target_modules")  # a full name counts in any layer
 
-    def invalid(self, key: str) -> Fp8ConvertError:
+    def _invalid(self, key: str) -> Fp8ConvertError:
         return Fp8ConvertError(f"{self._label} has no valid {key}. Use the one that PEFT saved.")
-
-    @cached_property
-    def _is_target(self) -> Callable[[str], bool]:
-        return self._selector("target_modules")
-
-    @cached_property
-    def _is_excluded(self) -> Callable[[str], bool]:
-        return self._selector("exclude_modules")
-
-    @cached_property
-    def _target_names(self) -> frozenset[str]:
-        return self._names("target_modules")
 
     def _selector(self, key: str) -> Callable[[str], bool]:
         if isinstance(expression := self.values.get(key), str):
-            return full_match(expression)
+            rest = _FLAGS.sub("", expression)  # they must stay at the start
+            return Regexes({expression: rf"{expression.removesuffix(rest)}(?:{rest})\Z"})
         names = self._names(key)
         return lambda module: not names.isdisjoint(endings(module))
 
@@ -186,18 +179,10 @@ class AdapterConfig:
         chosen = self.values.get("layers_to_transform")
         if chosen in (None, []):
             return True
-        numbers = re.finditer(r"\.(\d{1,9})(?=\.)", module)
-        if self._is_list_of_layers:
-            found = next((n for n in numbers if self._is_list_of_layers(module[: n.start()])), None)
-        else:
-            found = _LAYER_NUMBER.search(module)
-        return bool(found and int(found[1]) in (chosen if isinstance(chosen, list) else [chosen]))
-
-    @cached_property
-    def _is_list_of_layers(self) -> Regexes | None:
-        pattern = self.values.get("layers_pattern")
-        patterns = [pattern] if pattern and type(pattern) is str else self._names("layers_pattern")
-        return Regexes({text: rf"(.*\.)?({text})$" for text in patterns}) if patterns else None
+        for number in re.finditer(r"\.(\d{1,9})(?=\.)", module):
+            if self._lists_of_layers.first_match(module[: number.start()]):
+                return int(number[1]) in (chosen if isinstance(chosen, list) else [chosen])
+        return False
 
     def _number(self, key: str, patterns: str, module: str) -> tuple[str, Any]:
         """Return the key that decides, and its value. PEFT's defaults are both 8."""
@@ -205,22 +190,22 @@ class AdapterConfig:
         if (entry := self._patterns[patterns].first_match(module)) is not None:
             key, value = patterns, self.values[patterns][entry]
         if type(value) not in (int, float) or not abs(value) < 1e30:
-            raise self.invalid(key)
+            raise self._invalid(key)
         return key, value
 
     def _table(self, key: str) -> Document:
         if not isinstance(table := self.values.get(key) or {}, dict):
-            raise self.invalid(key)
+            raise self._invalid(key)
         return table
 
-    def _names(self, key: str) -> frozenset[str]:
+    def _read_names(self, key: str) -> frozenset[str]:
         names = self.values.get(key) or []
         if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
-            raise self.invalid(key)
+            raise self._invalid(key)
         return frozenset(names)
 
 
-def _fate(key: str, value: Any) -> tuple[Fate, str, str]:
+def fate_of(key: str, value: Any) -> tuple[Fate, str, str]:
     if _USED.fullmatch(key):
         return "used", "it steers the merge", ""
     if not value:

@@ -30,10 +30,10 @@ class FactorCache:
     def __reduce__(self) -> tuple[Any, ...]:
         return FactorCache, (self._files,)
 
-    def floats(self, tensor: Tensor, rows: slice | list[int] = slice(None)) -> Floats:
-        """Return rows of a small matrix: DoRA's magnitudes, or trained tokens."""
+    def row(self, tensor: Tensor, index: int) -> Floats:
+        """Return DoRA's magnitudes, or a trained token, as a matrix of one row."""
         with self._lock:
-            return Dtype[tensor.dtype].widen(self._read(tensor)[rows])
+            return Dtype[tensor.dtype].widen(self._read(tensor)[index : index + 1])
 
     def _of(self, update: PlacedLora, matrix: int, rows: int) -> Factors:
         """Return the factors of one matrix of a stored tensor, which has that many rows."""
@@ -47,7 +47,8 @@ class FactorCache:
         right, left = (dtype.widen(np.ascontiguousarray(bits)) for bits, dtype in sides)
         if update.transposed:
             left, right = right.T, left.T
-        return Factors.of(left[update.first_row :][:rows], right, lora.scale, lora.rounds_update)
+        rounds_update = (lora.is_embedding or lora.by_parameter) and not lora.magnitude
+        return Factors.of(left[update.first_row :][:rows], right, lora.scale, rounds_update)
 
     def _read_checked(self, tensor: Tensor) -> Bits:
         bits = read_matrix(self._files, Matrix.of(tensor))

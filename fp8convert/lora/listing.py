@@ -7,21 +7,22 @@ from pathlib import PurePath
 
 from fp8convert.formats.checkpoint import Checkpoint, MergedListing
 from fp8convert.lora.adapter import Adapter
-from fp8convert.lora.agreement import disagreements, other_family
+from fp8convert.lora.agreement import check_agreement, check_family
 from fp8convert.lora.config import ADAPTER_CONFIG
 from fp8convert.lora.folder import account_of_folder, is_same_folder
 from fp8convert.lora.matching import Matching, shape_in_bf16
 from fp8convert.lora.merged import SETTINGS, WEIGHTS, Merged, MergedFiles
 from fp8convert.lora.side_files import SideFiles
 from fp8convert.lora.token_ids import TokenIds
-from fp8convert.messages import Note, counted, some
+from fp8convert.messages import Note, counted
 from fp8convert.model.rules import NESTED
 from fp8convert.model.settings import TIED
 from fp8convert.model.weights import Parameter, is_transposed_in_bf16
 from fp8convert.storage.account import Part
 from fp8convert.storage.documents import Document
-from fp8convert.storage.listing import Listing
-from fp8convert.storage.side_files import TEMPLATE, is_of_tokenizer, placeholders
+from fp8convert.storage.files import Files
+from fp8convert.storage.listing import Listing, Shards
+from fp8convert.storage.side_files import placeholders
 from fp8convert.storage.tensors import Tensor
 from fp8convert.storage.written import WrittenFiles
 
@@ -29,16 +30,16 @@ from fp8convert.storage.written import WrittenFiles
 def merged_listing(base: Checkpoint, adapter: Adapter) -> Listing:
     if base.quantized:
         base.refuse_faults()
-    adapter.enter(other_family(adapter, base))
-    adapter.enter(account_of_folder(adapter, base))
+    check_family(adapter, base)
+    adapter.enter(list(account_of_folder(adapter, base)))
     matching = Matching(adapter, base)
-    adapter.enter(disagreements(adapter, base, matching))
+    check_agreement(adapter, base, matching)
     side = SideFiles(base, adapter)
     rows = matching.rows_of(matching.embedding) if matching.embedding else 0
     ids = TokenIds(base, side, rows, needs_pad=bool(matching.classifier))
     shards, merged = _lay_out(base, matching)
     files = _files(base, adapter, side, merged)
-    notes = *_notes_on_base(base, adapter), *_notes(matching, side), *ids.notes()
+    notes = *_notes_on_base(base, adapter), *side.notes, *_notes(matching, side), *ids.notes()
     listing = base.listing
     return MergedListing(
         base=base,
@@ -49,23 +50,22 @@ def merged_listing(base: Checkpoint, adapter: Adapter) -> Listing:
         shards=shards,
         config=_config(base.config, matching, ids.keys, side.trained_config),
         side_files={name: files.sizes[name] for name in side.names},
-        notes=(*adapter.files.notes, *listing.notes, *notes),
+        notes=(*adapter.folder.notes, *listing.notes, *notes),
         placeholders=tuple(placeholders(files, side.names)),
-        account=(*_account_of_base(base, adapter, side, matching), *adapter.account),
+        account=(*_account_of_base(base, adapter, side, matching), *adapter.account.values()),
         leave_out=listing.leave_out,
     )
 
 
-def _files(
-    base: Checkpoint, adapter: Adapter, side: SideFiles, merged: dict[str, list[Merged]]
-) -> MergedFiles:
+def _files(base: Checkpoint, adapter: Adapter, side: SideFiles, merged: list[Merged]) -> Files:
     owners = dict.fromkeys(base.files.sizes.keys() - base.listing.side_files.keys(), base.files)
     owners |= side.owners
     owners |= dict.fromkeys(side.written, WrittenFiles(base.listing.origin, side.written))
     routes = {name: (files, name) for name, files in owners.items()}
-    routes |= {WEIGHTS: (adapter.files, adapter.weights), SETTINGS: (adapter.files, ADAPTER_CONFIG)}
+    routes[WEIGHTS] = adapter.files, adapter.weights
+    routes[SETTINGS] = adapter.folder, ADAPTER_CONFIG
     tokenizing = adapter.folder if side.has_tokenizer else base.files
-    return MergedFiles(base.files, routes, (tokenizing, ""), merged)
+    return MergedFiles(base.files, routes, tokenizing, merged)
 
 
 def _account_of_base(
@@ -95,57 +95,48 @@ def _is_adapters_file(part: Part, base: Checkpoint, adapter: Adapter) -> bool:
     return (root / part.name).parent.resolve() == folder.resolve()
 
 
-def _lay_out(
-    base: Checkpoint, matching: Matching
-) -> tuple[dict[str, list[Tensor]], dict[str, list[Merged]]]:
+def _lay_out(base: Checkpoint, matching: Matching) -> tuple[Shards, list[Merged]]:
     """Return each shard's tensors, and those of them that are merged."""
-    shards, merged = base.listing.shards, defaultdict[str, list[Merged]](list)
+    shards, merged = base.listing.shards, []
     ends = {
         name: max((t.offset + t.size for t in tensors), default=0)
         for name, tensors in shards.items()
     }
     stored_as = {new: old for old, new in base.renamed.items()}
-    instead: dict[str, list[Tensor]] = {}  # by the stored name
-    changes = matching.changes
-    for name in matching.dropped:
-        parts = base.parameter(base.tensors[name]).parts
-        instead |= {stored_as.get(part.name, part.name): [] for part in parts}
-    for name in sorted(changes, key=lambda name: changes[name].base.offset):
-        tensor, saved, updates, tokens = changes[name]
+    gone = {  # by the stored name, as `added` is
+        stored_as.get(part.name, part.name)
+        for name in base.tensors.keys() & {*matching.dropped, *matching.changes}
+        for part in base.parameter(base.tensors[name]).parts
+    }
+    added = defaultdict[str, list[Tensor]](list)  # a new head follows the embedding
+    for name, change in sorted(matching.changes.items(), key=lambda item: item[1].base.offset):
+        tensor, saved, updates, tokens = change
         source, file = base.parameter(tensor), tensor.file
-        codes, *scales = (stored_as.get(part.name, part.name) for part in source.parts)
         dtype = "BF16" if source.scheme else tensor.dtype
         shape = saved.shape if saved else shape_in_bf16(tensor, base)
-        new = Tensor(name, dtype, shape, tensor.offset, file)
-        if name == tensor.name:
-            instead.setdefault(codes, [])
-            instead |= {part: [] for part in scales}
-        else:  # a classifier's head, or one that was tied to this embedding
-            instead.setdefault(
-                codes, [] if tensor.name in changes else [tensor._replace(name=codes)]
-            )
-        if new != tensor:
+        if (new := Tensor(name, dtype, shape, tensor.offset, file)) != tensor:
             new = new._replace(offset=ends[file] + -ends[file] % 8)
             ends[file] = new.offset + new.size
-        instead[codes].append(new._replace(name=stored_as.get(name, name)))
+        codes = source.parts[0].name
+        added[stored_as.get(codes, codes)].append(new._replace(name=stored_as.get(name, name)))
         turned = not saved and is_transposed_in_bf16(tensor, base.rules)
         source = Parameter(saved._replace(file=WEIGHTS)) if saved else source
-        merged[file].append(Merged(new, source, dict(updates), tokens, turned))
-    listed = {
-        name: [new for tensor in tensors for new in instead.get(tensor.name, [tensor])]
-        for name, tensors in shards.items()
-    }
-    return listed, {
-        f: sorted(entries, key=lambda m: m.tensor.offset) for f, entries in merged.items()
-    }
+        merged.append(Merged(new, source, dict(updates), tokens, turned))
+    listed = {shard: list[Tensor]() for shard in shards}
+    for shard, tensors in shards.items():
+        for tensor in tensors:
+            if tensor.name not in gone:
+                listed[shard].append(tensor)
+            listed[shard] += added.get(tensor.name, ())
+    return listed, merged
 
 
 def _config(config: Document, matching: Matching, ids: Document, trained: Document) -> Document:
     keys = dict(ids)  # of the decoder
     if matching.unties:
         keys[TIED] = False
-    if sizes := matching.vocabulary:
-        keys["vocab_size"] = sizes[1]
+    if matching.vocabulary:
+        keys["vocab_size"] = matching.vocabulary
     nested = {key: config[key] | keys for key in NESTED if isinstance(config.get(key), dict)}
     outer = {
         key: value for key, value in keys.items() if key in config or key == TIED or not nested
@@ -166,21 +157,12 @@ def _notes_on_base(base: Checkpoint, adapter: Adapter) -> Iterator[Note]:
 
 
 def _notes(matching: Matching, side: SideFiles) -> Iterator[Note]:
-    others = [
-        name for name in side.taken if not (is_of_tokenizer(name) or TEMPLATE.fullmatch(name))
-    ]
-    if side.has_tokenizer or side.has_template:
-        yield Note(
-            f"The {'tokenizer' if side.has_tokenizer else 'chat template'} is the adapter's."
-        )
-    yield from side.notes
-    if others:
-        yield Note(f"Taken from the adapter's folder: {some(others, 8)}.")
     if classifier := matching.classifier:
         labels = counted(classifier.labels, "label")
         yield Note(f"The output is a {classifier.architecture}, with {labels}.")
-    if sizes := matching.vocabulary:
-        text = f"The vocabulary goes from {sizes[0]:,} to {sizes[1]:,} rows"
+    if matching.vocabulary and matching.embedding:
+        before = matching.tensors[matching.embedding].shape[0]
+        text = f"The vocabulary goes from {before:,} to {matching.vocabulary:,} rows"
         if not side.has_tokenizer:
             text += ", but the adapter has no tokenizer. Save it into the adapter's folder"
         yield Note(f"{text}.", warning=not side.has_tokenizer)

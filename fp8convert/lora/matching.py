@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from math import prod
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.checkpoint import Checkpoint
-from fp8convert.lora.adapter import SAVE_AGAIN, Adapter, Lora
+from fp8convert.lora.adapter import SAVED_CONFIG, Adapter, Lora
 from fp8convert.lora.classifier import NEW_HEAD, classifier_of
 from fp8convert.lora.config import MERGE_WITH_PEFT
 from fp8convert.model.names import INPUT_EMBEDDING, usual_name
@@ -31,7 +31,7 @@ HEADS = "lm_head.weight", "embed_out.weight"
 _ONE_EXPERT = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)s\.(\d{1,6})\.weight")
 _INNER_ROUTER = ".router.linear."
 _TOKEN_INDICES = "trainable_token_indices"
-_OWN_CONFIG = "Use the config that was saved with it."
+_GIVE_BASE = "Give the model that it was trained on"
 _CONV1D = "gpt2", "gpt-sw3", "openai-gpt", "imagegpt"  # their linear layers are stored [in, out]
 _A_TAKES_INPUTS_SINCE = 0, 19, 1  # earlier, the factors of fused experts could be swapped
 
@@ -98,22 +98,14 @@ class Matching:
         self.head = None if self.classifier else stored_head or self._add_tied_head()
         self.trained_names: dict[str, str] = {}  # by the stored name
         self.own_changes: dict[str, TensorChange] = {}  # the same, and before a tie shares any
-        self._own_copies: set[str] = set()
+        self._own_copies: set[str] = set()  # from `modules_to_save`
         self._match_tensors()
         self.changes = dict(self.own_changes)  # by the name in the output
         self.unties = self._settle_tie()
         for name, change in self.changes.items():
             self._check_shapes(name, change)
-        self._check_vocabulary()
+        self.vocabulary = self._new_vocabulary()  # the embedding's rows, if they change
         self._add_classifier()
-
-    @property
-    def vocabulary(self) -> tuple[int, int] | None:
-        """The embedding's rows before and after, if they differ."""
-        change = self.changes.get(self.embedding or "")
-        if change and change.saved and change.saved.shape != change.base.shape:
-            return change.base.shape[0], change.saved.shape[0]
-        return None
 
     def has_tokens(self, name: str) -> bool:
         """Return whether a table has trained rows: its own, or those of one that it is tied to."""
@@ -155,29 +147,27 @@ class Matching:
         self.trained_names[found] = trained_name or name
         return found
 
-    def _change_of(self, name: str) -> TensorChange:
+    def change_of(self, name: str) -> TensorChange:
         return self.own_changes.get(name) or TensorChange(self.tensors[name])
 
     def _match_tensors(self) -> None:
         adapter = self._adapter
         for name, tensor in adapter.whole.items():
-            if not (self.classifier and name in self.classifier.head):
-                with self._or_stop([tensor]):
+            with self._matching(tensor):
+                if not (self.classifier and name in self.classifier.head):
                     self._add_saved(name, tensor)
         for module, tensor in adapter.tokens.items():
-            with self._or_stop([tensor]):
+            with self._matching(tensor):
                 self._add_tokens(module, tensor)
         for lora in adapter.loras:
-            with self._or_stop(lora.tensors):
+            with self._matching(*filter(None, (lora.a, lora.b, lora.magnitude))):
                 self._add_lora(lora)
         if not (self.own_changes or self.classifier):
-            raise Fp8ConvertError(
-                f"Without what is left out, {adapter.label} changes nothing in {self._base.name}. "
-                "Give the model that it was trained on."
-            )
+            fault = f"changes nothing in {self._base.name}, without what is left out"
+            raise adapter.broken(fault, f"{_GIVE_BASE}.")
 
     @contextmanager
-    def _or_stop(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+    def _matching(self, *tensors: Tensor) -> Iterator[None]:
         """If the base has no such weight, stop at the first tensor and leave out the others."""
         try:
             yield
@@ -187,41 +177,43 @@ class Matching:
             self._adapter.enter_tensor(tensors[0], "stops", why, self._step_without(name))
             for tensor in tensors[1:]:
                 self._adapter.enter_tensor(tensor, "left out", why)
+            return
+        for tensor in tensors:
+            if tensor.dtype not in WEIGHT_DTYPES:
+                fault = f"has {tensor.name} in {tensor.dtype}"
+                raise self._adapter.broken(fault, "Save it in bf16, fp16 or fp32.")
 
     def _step_without(self, name: str) -> str:
         is_classifier = str(self._config.values.get("task_type")).endswith("_CLS")
         if NEW_HEAD.fullmatch(name) and not is_classifier:
             return "If it is a classifier's head, set task_type to SEQ_CLS or TOKEN_CLS."
         named = self._config.values.get("base_model_name_or_path")
-        base = "the model that it was trained on" + (f" ({named})" if named else "")
-        return f"Give {base}. If this is that model, merge it with PEFT, and convert the result."
+        step = f"{_GIVE_BASE} ({named})" if named else _GIVE_BASE
+        return f"{step}. If this is that model, merge it with PEFT, and convert the result."
 
     def _add_saved(self, name: str, tensor: Tensor) -> None:
         if (found := self._require(name)) in self.own_changes:
-            raise self._twice(tensor, found)
-        self._adapter.check_dtype(tensor)
+            raise self._adapter.broken(f"has a second tensor for {found}, {tensor.name}")
         self.own_changes[found] = TensorChange(self.tensors[found], tensor)
         if self._config.saved_module(name):
             self._own_copies.add(found)
 
     def _add_tokens(self, module: str, tensor: Tensor) -> None:
         found = self._require(f"{module}.weight")
-        self._adapter.check_dtype(tensor)
         if indices := self._config.token_indices(module, found == self.embedding):
-            self.own_changes[found] = self._change_of(found)._replace(
-                tokens=TrainedRows(tensor, indices)
-            )
+            rows = TrainedRows(tensor, indices)
+            self.own_changes[found] = self.change_of(found)._replace(tokens=rows)
         elif found == self.head and self._is_tied and self._config.values.get(_TOKEN_INDICES):
             self._adapter.enter_tensor(tensor, "not needed", "the head has the embedding's rows")
         else:
             why = f"{_TOKEN_INDICES} does not say which rows it holds"
-            self._adapter.enter_tensor(tensor, "stops", why, _OWN_CONFIG)
+            self._adapter.enter_tensor(tensor, "stops", why, SAVED_CONFIG)
 
     def _add_lora(self, lora: Lora) -> None:
         for name, matrix, update in list(self._updates(lora)):
-            change = self._change_of(name)
+            change = self.change_of(name)
             if change.updates and (matrix is None or change.updates.keys() & {matrix, None}):
-                raise self._twice(lora.a, name)
+                raise self._adapter.broken(f"has a second update for {name}, {lora.a.name}")
             self.own_changes[name] = change._replace(updates={**change.updates, matrix: update})
 
     def _add_classifier(self) -> None:
@@ -229,26 +221,17 @@ class Matching:
             return
         table, hidden = self.tensors[self.embedding], self._base.rules.architecture.hidden
         for name, tensor in self.classifier.head.items():
-            self._adapter.check_dtype(tensor)
             if tensor.shape[1:] not in ((), table.shape[1:], (hidden,)):
                 raise self._misfit(tensor, f"the hidden size of {self._base.name}")
             self.changes[name] = TensorChange(table, tensor)
-
-    def _twice(self, tensor: Tensor, name: str) -> Fp8ConvertError:
-        return Fp8ConvertError(
-            f"{tensor.name} of {self._adapter.label} is the second of its kind for {name}. "
-            + SAVE_AGAIN
-        )
 
     def _updates(self, lora: Lora) -> Iterator[tuple[str, int | None, PlacedLora]]:
         """Yield each stored tensor that it changes, the matrix if only one, and the update."""
         module, _, last = lora.name.rpartition(".")
         experts, rest = divmod(lora.a.shape[0], lora.rank)
         if rest or (last == "weight" and experts != 1 and not lora.by_parameter):
-            raise Fp8ConvertError(
-                f"{lora.a.name} has {lora.a.shape[0]} rows, and {self._adapter.label} "
-                f"gives it a rank of {lora.rank}. {_OWN_CONFIG}"
-            )
+            fault = f"has {lora.a.shape[0]} rows in {lora.a.name}, and gives it a rank of"
+            raise self._adapter.broken(f"{fault} {lora.rank}", SAVED_CONFIG)
         if (single := _ONE_EXPERT.fullmatch(lora.name)) and not self._find(lora.name):
             stack = self._require(single[1], lora.name)
             yield stack, int(single[2]), PlacedLora(lora, self._is_in_out(stack), expert=0)
@@ -317,10 +300,8 @@ class Matching:
         if self._config.version < _A_TAKES_INPUTS_SINCE or (
             experts.stored == "in_out" and not experts.interleaved
         ):
-            raise Fp8ConvertError(
-                f"The factors of {lora.name} in {self._adapter.label} could be either way round. "
-                + MERGE_WITH_PEFT
-            )
+            fault = f"has factors for {lora.name} that could be either way round"
+            raise self._adapter.broken(fault, MERGE_WITH_PEFT)
         return False
 
     def _settle_tie(self) -> bool:
@@ -374,30 +355,27 @@ class Matching:
             if not _fits(update, matrix, shape):
                 raise self._misfit(update.lora.a, f"{name} {list(shape)}", resizable)
 
-    def _check_vocabulary(self) -> None:
+    def _new_vocabulary(self) -> int | None:
         has_head = self.unties or self.head in self._base.tensors
         names = [self.embedding, self.head if has_head else None]
         after = {name: self.rows_of(name) for name in names if name}
-        resized = [name for name, rows in after.items() if rows != self.tensors[name].shape[0]]
+        resized = {name: n for name, n in after.items() if n != self.tensors[name].shape[0]}
         if resized and len(set(after.values())) > 1:
             sizes = " and ".join(f"{name} {rows:,}" for name, rows in after.items())
-            raise Fp8ConvertError(
-                f"{self._adapter.label} resizes only a part of the vocabulary, and gives {sizes} "
-                "rows. Save the adapter with save_embedding_layers=True."
-            )
+            fault = f"resizes only a part of the vocabulary, and gives {sizes} rows"
+            raise self._adapter.broken(fault, "Save the adapter with save_embedding_layers=True.")
+        return resized.get(self.embedding or "")
 
     def rows_of(self, name: str) -> int:
         change = self.changes.get(name)
         return ((change and change.saved) or self.tensors[name]).shape[0]
 
     def _misfit(self, tensor: Tensor, what: str, of_vocabulary: bool = False) -> Fp8ConvertError:
-        step = "Give the model that it was trained on"
+        step = _GIVE_BASE
         if of_vocabulary:
             step += " or, if the vocabulary grew, save the adapter with save_embedding_layers=True"
-        return Fp8ConvertError(
-            f"{tensor.name} {list(tensor.shape)} of {self._adapter.label} does not fit {what}. "
-            f"{step}."
-        )
+        fault = f"has {tensor.name} {list(tensor.shape)}, which does not fit {what}"
+        return self._adapter.broken(fault, f"{step}.")
 
 
 def _fits(update: PlacedLora, matrix: int | None, shape: tuple[int, ...]) -> bool:

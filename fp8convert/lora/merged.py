@@ -3,13 +3,13 @@
 A merged tensor of the same size keeps its place in its shard. Any other gets one past the end.
 """
 
-from bisect import bisect_right
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
-from enum import Enum, auto
+from functools import lru_cache
 from math import prod
 from threading import Event
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from fp8convert.lora.matching import PlacedLora, TrainedRows, Updates
 from fp8convert.model.weights import Parameter, Weight, WeightData
 from fp8convert.quant.devices import open_cpu
 from fp8convert.quant.dtypes import Bits, Dtype, Floats
-from fp8convert.quant.merge import Factors, dora_scales, merge, round_into, sums_of_squares
+from fp8convert.quant.merge import dora_scales, merge, round_into, sums_of_squares
 from fp8convert.storage.files import Files, Reader, Span
 from fp8convert.storage.matrix import Matrix
 from fp8convert.storage.overlay import Overlay, Routes
@@ -29,14 +29,8 @@ from fp8convert.stream.recode import checked_floats
 WEIGHTS, SETTINGS = ".adapter", ".adapter_config"
 _PIECE = 1 << 19  # weights that are read and merged at once, so that they stay in the cache
 _PACKED_STEP = 32  # columns; a tile of FP4 codes must begin and end on a byte
-
-
-class Term(Enum):
-    """What a reader gives of base + update. Only `measure_survival` asks for less than both."""
-
-    MERGED = auto()
-    BASE = auto()
-    UPDATE = auto()
+# What a reader gives of base + update. Only `measure_survival` asks for less than both.
+Term = Literal["both", "base", "update"]
 
 
 class Merged(NamedTuple):
@@ -55,12 +49,8 @@ class Merged(NamedTuple):
         return rows, cols
 
     @property
-    def is_replaced(self) -> bool:
-        return self.source.tensor.file == WEIGHTS
-
-    @property
-    def in_place(self) -> bool:
-        return self.source.tensor == self.tensor
+    def dtype(self) -> Dtype:
+        return Dtype[self.tensor.dtype]
 
 
 class _Tile(NamedTuple):
@@ -72,34 +62,25 @@ class _Tile(NamedTuple):
     cols: int
 
     @property
+    def columns(self) -> slice:
+        return slice(self.col, self.col + self.cols)
+
+    @property
     def update(self) -> PlacedLora | None:
         return self.merged.updates.get(None) or self.merged.updates.get(self.matrix)
 
 
 class MergedFiles(Overlay):
-    def __init__(
-        self,
-        base: Files,
-        routes: Routes,
-        configured: tuple[Files, str],
-        merged: Mapping[str, Sequence[Merged]],
-    ) -> None:
-        """`merged` is by shard, in the order of their offsets."""
-        super().__init__(base, routes, configured, ())
+    def __init__(self, base: Files, routes: Routes, tokenizer: Files, merged: list[Merged]) -> None:
+        super().__init__(base, routes, (tokenizer, ""), ())
         self.merged, self.adapter = merged, routes[WEIGHTS][0]
         self.sizes = {name: size for name, size in self.sizes.items() if name[0] != "."}
         self.factors = FactorCache(self.adapter)
-        self._starts = {
-            name: [entry.tensor.offset for entry in entries] for name, entries in merged.items()
-        }
-        self._needs = {
-            name: {
-                SETTINGS,
-                WEIGHTS,
-                *(part.file for entry in entries for part in entry.source.parts),
-            }
-            for name, entries in merged.items()
-        }
+        self._by_shard, self._needs = dict[str, list[Merged]](), dict[str, set[str]]()
+        for entry in sorted(merged, key=lambda entry: entry.tensor.offset):
+            self._by_shard.setdefault(entry.tensor.file, []).append(entry)
+            needs = self._needs.setdefault(entry.tensor.file, {SETTINGS, WEIGHTS})
+            needs.update(part.file for part in entry.source.parts)
 
     def _with_needs(self, names: Collection[str]) -> list[str]:
         return sorted({needed for name in names for needed in (name, *self._needs.get(name, ()))})
@@ -114,26 +95,23 @@ class MergedFiles(Overlay):
         return "; ".join(filter(None, map(super().identity, self._with_needs([name]))))
 
     def open(self, name: str, spans: Sequence[Span] = (), stop: Event | None = None) -> Reader:
-        if name not in self.merged:
+        if name not in self._by_shard:
             return super().open(name, spans, stop)
         return MergingReader(self, name, spans, stop)
 
-    def open_stored(self, name: str, spans: Sequence[Span], stop: Event | None) -> Reader:
-        return super().open(name, spans, stop)
-
     def split(self, name: str, start: int, end: int) -> Iterator[tuple[int, int, Merged | None]]:
         """Cut a range of a shard into those of merged tensors and those between them."""
-        entries, index = self.merged[name], max(bisect_right(self._starts[name], start) - 1, 0)
-        while start < end:
-            tensor = entries[index].tensor if index < len(entries) else None
-            if not tensor or start < tensor.offset:
-                stop = min(end, tensor.offset) if tensor else end
-                yield start, stop, None
-            else:
-                stop, index = max(min(end, tensor.offset + tensor.size), start), index + 1
-                if stop > start:
-                    yield start, stop, entries[index - 1]
+        entries = self._by_shard[name]
+        first = bisect_right(entries, start, key=lambda e: e.tensor.offset + e.tensor.size)
+        for entry in entries[first : bisect_left(entries, end, key=lambda e: e.tensor.offset)]:
+            offset = entry.tensor.offset
+            if start < offset:
+                yield start, offset, None
+            stop = min(end, offset + entry.tensor.size)
+            yield max(start, offset), stop, entry
             start = stop
+        if start < end:
+            yield start, end, None
 
 
 class MergingReader(Reader):
@@ -145,109 +123,91 @@ class MergingReader(Reader):
         name: str,
         spans: Sequence[Span] = (),
         stop: Event | None = None,
-        term: Term = Term.MERGED,
+        term: Term = "both",
     ) -> None:
         self._files, self._name, self._spans, self._stop = files, name, spans, stop
         self._term, self._readers = term, dict[str, Reader]()
-        self._factors: tuple[Merged, int, Factors] | None = None  # the last that were used
-        self._weights: tuple[Merged, list[Weight]] | None = None
+        self._factors = lru_cache(1)(files.factors.of)  # which other threads cannot displace
+        self._weights = lru_cache(1)(lambda source: list(source.weights()))
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         for start, end, merged in self._files.split(self._name, offset, offset + len(buffer)):
             if not merged:
                 self._reader(self._name).read_into(buffer[start - offset : end - offset], start)
                 continue
-            dtype, at = Dtype[merged.tensor.dtype], start - offset
+            at = start - offset
             for tile in _tiles(merged, start, end):
-                values: Bits = np.ndarray((tile.rows, tile.cols), dtype.bits, buffer, at)
-                self._fill(values, dtype, tile)
+                values: Bits = np.ndarray((tile.rows, tile.cols), merged.dtype.bits, buffer, at)
+                self._fill(values, tile)
                 at += values.nbytes
 
     def close(self) -> None:
         for reader in self._readers.values():
             reader.close()
 
-    def _fill(self, values: Bits, dtype: Dtype, tile: _Tile) -> None:
-        update = None if self._term is Term.BASE else tile.update
+    def _fill(self, values: Bits, tile: _Tile) -> None:
+        update, dtype = None if self._term == "base" else tile.update, tile.merged.dtype
         if update and update.lora.magnitude:
-            floats = self._with_dora(tile, dtype, update, update.lora.magnitude)
-            if self._term is Term.UPDATE:
-                floats -= self._floats(tile, dtype)
+            floats = self._with_dora(tile, update.transposed, update.lora.magnitude)
+            if self._term == "update":
+                floats -= self._floats(tile)
             round_into(floats, values, dtype)
             return
-        if self._term is Term.UPDATE:
+        if self._term == "update":
             values[:], weights = 0, values
         else:
-            weights = self._before_update(tile, dtype, values)
+            weights = self._before_update(tile, values)
         if update:
-            merge(weights, values, dtype, self._factors_of(tile, update), (tile.row, tile.col))
+            self._merge(weights, values, dtype, tile)
         elif weights is not values:
             round_into(weights.view(np.float32), values, dtype)
 
-    def _before_update(self, tile: _Tile, dtype: Dtype, into: Bits | None = None) -> Bits:
-        """Return the weights in `dtype`, and then in `into` if it is given, or else in fp32."""
-        source = tile.merged.source
+    def _before_update(self, tile: _Tile, into: Bits | None = None) -> Bits:
+        """Return the weights in their merged dtype, then in `into` if it is given, or in fp32."""
+        source, dtype = tile.merged.source, Dtype.F32
         if source.scheme:
             weights = self._dequantized(tile)
-        elif (stored := Dtype[source.tensor.dtype]) is dtype:
-            weights = self._read(_stored(tile), into)
+        elif (stored := Dtype[source.tensor.dtype]) is tile.merged.dtype:
+            weights, dtype = self._read(_stored(tile), into), stored
         else:
             weights = stored.widen(self._read(_stored(tile))).view(np.uint32)
         if tokens := tile.merged.tokens:
-            self._put_tokens(tokens, tile, weights, dtype)
+            for place, index in enumerate(tokens.indices):
+                if 0 <= (row := index - tile.row) < tile.rows:
+                    trained = self._files.factors.row(tokens.rows, place)
+                    round_into(trained[:, tile.columns], weights[row : row + 1], dtype)
         return weights
 
-    def _put_tokens(self, tokens: TrainedRows, tile: _Tile, weights: Bits, dtype: Dtype) -> None:
-        rows = range(tile.row, tile.row + tile.rows)
-        places = {row - tile.row: place for place, row in enumerate(tokens.indices) if row in rows}
-        if places:
-            trained = self._files.factors.floats(tokens.rows, list(places.values()))
-            trained = np.ascontiguousarray(trained[:, tile.col : tile.col + tile.cols])
-            rounded = np.empty(trained.shape, weights.dtype)
-            round_into(trained, rounded, Dtype.F32 if weights.itemsize == 4 else dtype)
-            weights[list(places)] = rounded
+    def _merge(self, weights: Bits, into: Bits, dtype: Dtype, tile: _Tile) -> None:
+        factors = self._factors(tile.update, tile.matrix, tile.merged.sides[0])
+        merge(weights, into, dtype, factors, (tile.row, tile.col))
 
-    def _factors_of(self, tile: _Tile, update: PlacedLora) -> Factors:
-        merged = tile.merged
-        if not self._factors or self._factors[0] is not merged or self._factors[1] != tile.matrix:
-            factors = self._files.factors.of(update, tile.matrix, merged.sides[0])
-            self._factors = merged, tile.matrix, factors
-        return self._factors[2]
-
-    def _floats(self, tile: _Tile, dtype: Dtype, update: PlacedLora | None = None) -> Floats:
-        """Return the weights in fp32, with the update added if one is given."""
-        weights = self._before_update(tile, dtype)
-        floats = (Dtype.F32 if weights.itemsize == 4 else dtype).widen(weights)
-        if update:
-            bits = floats.view(np.uint32)
-            merge(bits, bits, Dtype.F32, self._factors_of(tile, update), (tile.row, tile.col))
+    def _floats(self, tile: _Tile, updated: bool = False) -> Floats:
+        weights = self._before_update(tile)
+        floats = (Dtype.F32 if weights.itemsize == 4 else tile.merged.dtype).widen(weights)
+        if updated:
+            self._merge(floats.view(np.uint32), floats.view(np.uint32), Dtype.F32, tile)
         return floats
 
-    def _with_dora(
-        self, tile: _Tile, dtype: Dtype, update: PlacedLora, magnitude: Tensor
-    ) -> Floats:
+    def _with_dora(self, tile: _Tile, by_columns: bool, magnitude: Tensor) -> Floats:
         """Each norm is summed in the same way, whichever tile needs it."""
-        cols = slice(tile.col, tile.col + tile.cols)
-        magnitudes = self._files.factors.floats(magnitude)
-        if update.transposed:
-            scales = self._column_scales(tile, dtype, update, magnitudes)
-            return self._floats(tile, dtype, update) * scales[:, cols]
-        sums = self._floats(tile._replace(col=0, cols=tile.merged.sides[1]), dtype, update)
+        magnitudes = self._files.factors.row(magnitude, 0)
+        if by_columns:
+            scales = self._column_scales(tile, magnitudes)
+            return self._floats(tile, updated=True) * scales[:, tile.columns]
+        sums = self._floats(tile._replace(col=0, cols=tile.merged.sides[1]), updated=True)
         magnitudes = magnitudes[:, tile.row : tile.row + tile.rows]
-        return sums[:, cols] * dora_scales(magnitudes, sums_of_squares(sums, 1))
+        return sums[:, tile.columns] * dora_scales(magnitudes, sums_of_squares(sums, 1))
 
-    def _column_scales(
-        self, tile: _Tile, dtype: Dtype, update: PlacedLora, magnitudes: Floats
-    ) -> Floats:
+    def _column_scales(self, tile: _Tile, magnitudes: Floats) -> Floats:
         merged, known = tile.merged, self._files.factors.column_scales
-        key, size = (merged.tensor.name, tile.matrix), prod(merged.sides) * dtype.bits.itemsize
-        start = merged.tensor.offset + tile.matrix * size
+        key, squares = (merged.tensor.name, tile.matrix), np.zeros(magnitudes.shape)
         with self._files.factors.column_lock:
             if key not in known:
-                span, squares = (start, start + size), np.zeros(magnitudes.shape)
+                span = Matrix.of(merged.tensor._replace(shape=merged.sides), tile.matrix).span
                 with closing(MergingReader(self._files, self._name, [span], self._stop)) as reader:
                     for strip in _tiles(merged, *span):
-                        squares += sums_of_squares(reader._floats(strip, dtype, update), 0)
+                        squares += sums_of_squares(reader._floats(strip, updated=True), 0)
                 known[key] = dora_scales(magnitudes, squares)
             return known[key]
 
@@ -262,9 +222,7 @@ class MergingReader(Reader):
     def _codes(self, tile: _Tile) -> Iterator[tuple[Weight, slice]]:
         """Yield the source's tiles as [out, in], one for each slab, with the columns wanted."""
         merged, matrix, row, col, rows, cols = tile
-        if not self._weights or self._weights[0] is not merged:
-            self._weights = merged, list(merged.source.weights())
-        weights = self._weights[1]
+        weights = self._weights(merged.source)
         if _is_flipped(merged):
             row, col, rows, cols = col, row, cols, rows
         for weight in weights if len(merged.tensor.shape) == 2 else [weights[matrix]]:
@@ -285,13 +243,13 @@ class MergingReader(Reader):
         if file not in self._readers:
             remote = self._files.remote_bytes([file])  # only those need to know what will be read
             spans = [span for name, span in self._reads() if name == file] if remote else []
-            self._readers[file] = self._files.open_stored(file, spans, self._stop)
+            self._readers[file] = Overlay.open(self._files, file, spans, self._stop)  # as stored
         return self._readers[file]
 
     def _reads(self) -> Iterator[tuple[str, Span]]:
         for span in self._spans:
             for start, end, merged in self._files.split(self._name, *span):
-                if not merged or merged.in_place:
+                if not merged or merged.source.tensor == merged.tensor:
                     yield self._name, (start, end)
                     continue
                 for tile in _tiles(merged, start, end):
@@ -305,14 +263,13 @@ def _is_flipped(merged: Merged) -> bool:
 
 
 def _stored(tile: _Tile) -> Matrix:
-    source, (rows, cols) = tile.merged.source.tensor, tile.merged.sides
-    stack = source._replace(shape=(prod(source.shape[:-2]), rows, cols))
-    return Matrix.of(stack, tile.matrix).tile(*tile[2:])
+    source = tile.merged.source.tensor._replace(shape=tile.merged.sides)
+    return Matrix.of(source, tile.matrix).tile(*tile[2:])
 
 
 def _tiles(merged: Merged, start: int, end: int) -> Iterator[_Tile]:
     """Cut a range of a tensor's bytes into whole rows of one matrix, and parts of one row."""
-    (rows, cols), itemsize = merged.sides, Dtype[merged.tensor.dtype].bits.itemsize
+    (rows, cols), itemsize = merged.sides, merged.dtype.bits.itemsize
     at, last = ((offset - merged.tensor.offset) // itemsize for offset in (start, end))
     while at < last:
         (matrix, row), col = divmod(at // cols, rows), at % cols

@@ -59,11 +59,11 @@ class SideFiles:
 
     def __init__(self, base: Checkpoint, adapter: Adapter) -> None:
         self._base, self._trained = base.files, adapter.folder
-        self.notes: list[Note] = []
-        files = {part.name: part.fate for part in adapter.account if part.kind == "file"}
+        files = {part.name: part.fate for part in adapter.account.values() if part.kind == "file"}
         self.taken = sorted(name for name, fate in files.items() if fate == "carried over")
         self.trained_config = adapter.folder.document(CONFIG) if files.get(CONFIG) == "used" else {}
         self.has_tokenizer = has_tokenizer(self.taken)
+        self.notes = [Note("The tokenizer is the adapter's.")] if self.has_tokenizer else []
         is_beside = is_same_folder(base.files, adapter.folder)
         self.may_retokenize = is_beside or any(map(is_of_tokenizer, self.taken))
         self.written: dict[str, bytes] = {}
@@ -72,6 +72,8 @@ class SideFiles:
         self._replace_templates()
         self._replace_processors()
         self.owners |= dict.fromkeys(self.taken, adapter.folder)
+        if others := [n for n in self.taken if not (is_of_tokenizer(n) or TEMPLATE.fullmatch(n))]:
+            self.notes.append(Note(f"Taken from the adapter's folder: {some(others, 8)}."))
 
     @property
     def names(self) -> list[str]:
@@ -87,11 +89,8 @@ class SideFiles:
         if document != self.document(name):
             self.written[name] = render_document(document)
 
-    def _drop(self, is_replaced: Callable[[str], object]) -> list[str]:
-        names = list(filter(is_replaced, self.owners))
-        for name in names:
-            del self.owners[name]
-        return names
+    def _drop(self, is_replaced: Callable[[str], object]) -> None:
+        self.owners = {name: files for name, files in self.owners.items() if not is_replaced(name)}
 
     def _replace_tokenizer(self) -> None:
         """The files of two tokenizers must not mix, but a vocabulary and its settings may."""
@@ -101,10 +100,9 @@ class SideFiles:
             self._drop(lambda name: is_of_tokenizer(name) and name not in _SETTINGS)
         elif TOKENIZER_CONFIG in self.taken:
             trained = self._trained.document(TOKENIZER_CONFIG)
-            self.written[TOKENIZER_CONFIG] = render_document(
-                self.document(TOKENIZER_CONFIG) | trained
-            )
-            if SPECIAL_TOKENS in self.owners and SPECIAL_TOKENS not in self.taken:
+            both = self.document(TOKENIZER_CONFIG) | trained
+            self.written[TOKENIZER_CONFIG] = render_document(both)
+            if SPECIAL_TOKENS not in self.taken:
                 tokens = self.document(SPECIAL_TOKENS)
                 self.rewrite(SPECIAL_TOKENS, {key: trained.get(key, tokens[key]) for key in tokens})
 
@@ -113,11 +111,12 @@ class SideFiles:
         configs = (name for name in (TOKENIZER_CONFIG, JSON_TEMPLATE) if name in self.taken)
         stated = (self._trained.document(name).get("chat_template") for name in configs)
         inside = next(filter(None, stated), None)
-        self.has_template = bool(inside) or any(map(TEMPLATE.fullmatch, self.taken))
-        if self.has_template:
-            dropped = self._drop(TEMPLATE.fullmatch)
-            if dropped and isinstance(inside, str) and JINJA not in self.taken:
+        if inside or any(map(TEMPLATE.fullmatch, self.taken)):
+            self.notes = self.notes or [Note("The chat template is the adapter's.")]
+            had_file = any(map(TEMPLATE.fullmatch, self.owners))
+            if had_file and isinstance(inside, str) and JINJA not in self.taken:
                 self.written[JINJA] = inside.encode(errors="replace")
+            self._drop(TEMPLATE.fullmatch)
         elif self.has_tokenizer and TOKENIZER_CONFIG in self.taken:
             self._keep_template()
 
@@ -143,8 +142,7 @@ class SideFiles:
         self.notes.append(Note("The chat template is the base's, since the adapter has none."))
 
     def _replace_processors(self) -> None:
-        if _PROCESSOR in self.owners and _PROCESSOR not in self.taken:
-            replaced = {key for name in self.taken for key in _PROCESSOR_PARTS.get(name, ())}
-            settings = self.document(_PROCESSOR) if replaced else {}
-            if not replaced.isdisjoint(settings):
-                self.rewrite(_PROCESSOR, {k: v for k, v in settings.items() if k not in replaced})
+        replaced = {key for name in self.taken for key in _PROCESSOR_PARTS.get(name, ())}
+        if replaced and _PROCESSOR not in self.taken:
+            settings = self.document(_PROCESSOR)
+            self.rewrite(_PROCESSOR, {k: v for k, v in settings.items() if k not in replaced})

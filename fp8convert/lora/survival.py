@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from fp8convert.messages import percent
 from fp8convert.model.weights import Weight, WeightData
 from fp8convert.quant.dtypes import Dtype, Floats
 from fp8convert.quant.schemes import Block
+from fp8convert.storage.files import Reader
 from fp8convert.storage.local import FileReader
 from fp8convert.stream.jobs import Job, OutputFile
 
@@ -48,9 +48,10 @@ class MergedAdapter:
 
 def measure_survival(
     files: MergedFiles, outputs: Iterable[OutputFile], folder: Path
-) -> tuple[float, float | None] | None:
-    """Return the update's relative size and the share that survived, if there is an update."""
-    updated = list(_updated(files, outputs))
+) -> tuple[float | None, float | None]:
+    """Return the update's relative size and the share that survived, where there is an update."""
+    if not (updated := list(_updated(files, outputs))):
+        return None, None
     updated = [(name, job) for name, job in updated if job.target.scheme] or updated
     count, sums = min(_TILES, len(updated)), np.zeros(3)
     for number in range(count):
@@ -58,52 +59,47 @@ def measure_survival(
         rows, cols = job.source.values.shape
         height = min(rows, max(_TILE_SIZE // cols, 1))
         job = job.tile(((rows - height) * number // count, 0, height, cols))
-        base, update = (_read(files, job.source, term) for term in (Term.BASE, Term.UPDATE))
-        change = _change_from(base, job.target, folder / name)
+        base, update = _term(files, job.source, "base"), _term(files, job.source, "update")
+        change = _change_from(base, _read(FileReader(folder / name), job.target))
         pairs = (base, base), (update, update), (change, update)
         sums += [np.multiply(a, b).sum(dtype=np.float64) for a, b in pairs]
-    if not count:
-        return None
     weights, updates, found = map(float, sums)
     size = math.sqrt(updates / weights) if weights else float(bool(updates))
     return float(f"{size:.3g}"), round(min(max(found / updates, 0), 1), 3) if updates else None
 
 
 def _updated(files: MergedFiles, outputs: Iterable[OutputFile]) -> Iterator[tuple[str, Job]]:
-    places = {(m.tensor.file, m.tensor.offset) for m in chain(*files.merged.values()) if m.updates}
+    places = {(m.tensor.file, m.tensor.offset) for m in files.merged if m.updates}
     for output in outputs:
         for job in output.jobs:
-            tensor = job.source.tensor
-            if (tensor.file, tensor.offset) in places and min(
-                p.offset for p in job.target.parts
-            ) >= 0:
+            is_written = all(part.offset >= 0 for part in job.target.parts)
+            if is_written and (job.source.tensor.file, job.source.tensor.offset) in places:
                 yield output.name, job
 
 
-def _read(files: MergedFiles, weight: Weight, term: Term) -> Floats:
-    matrix, dtype = weight.values, Dtype[weight.tensor.dtype]
-    bits = np.empty(matrix.shape, dtype.bits)
-    with closing(MergingReader(files, matrix.file, [matrix.span], term=term)) as reader:
-        matrix.read(reader, bits)
-    return dtype.widen(bits)
-
-
-def _change_from(base: Floats, target: Weight, path: Path) -> Floats:
-    arrays = [np.empty(part.array_shape, f"u{part.itemsize}") for part in target.parts]
-    with closing(FileReader(path)) as reader:
-        for part, array in zip(target.parts, arrays, strict=True):
+def _read(reader: Reader, weight: Weight) -> WeightData:
+    arrays = [np.empty(part.array_shape, f"u{part.itemsize}") for part in weight.parts]
+    with closing(reader):
+        for part, array in zip(weight.parts, arrays, strict=True):
             part.read(reader, array)
-    data = WeightData(target, *arrays)
-    if not target.scheme:
-        return Dtype[target.tensor.dtype].widen(data.values) - base
-    values, scales = target.scheme.element.values, data.repeat(data.scale_values, Block(1, 1))
+    return WeightData(weight, *arrays)
+
+
+def _term(files: MergedFiles, weight: Weight, term: Term) -> Floats:
+    reader = MergingReader(files, weight.values.file, [weight.values.span], term=term)
+    return Dtype[weight.tensor.dtype].widen(_read(reader, weight).values)
+
+
+def _change_from(base: Floats, data: WeightData) -> Floats:
+    if not (scheme := data.weight.scheme):
+        return Dtype[data.weight.tensor.dtype].widen(data.values) - base
+    values, scales = scheme.element.values, data.repeat(data.scale_values, Block(1, 1))
     grid = np.unique(np.abs(values[np.isfinite(values)]))
     with np.errstate(all="ignore"):
         # A base in bf16 often lies halfway between two codes, and then goes to the even one.
         wanted, halves = np.abs(base) / scales, (grid[1:] + grid[:-1]) / 2
         codes = np.searchsorted(halves, wanted)
         codes += (codes & 1) * (wanted == halves.take(codes, mode="clip"))
-    change: Floats = (
-        values[data.codes] - np.copysign(grid.take(codes, mode="clip"), base)
-    ) * scales
+    rounded = np.copysign(grid.take(codes, mode="clip"), base)
+    change: Floats = (values[data.codes] - rounded) * scales
     return change

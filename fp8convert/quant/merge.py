@@ -29,31 +29,21 @@ class Factors(NamedTuple):
         padded[:, :-_PADDING] = right
         return cls(np.ascontiguousarray(left), padded, scale, rounds_update)
 
-    @classmethod
-    def none(cls, rows: int, cols: int) -> "Factors":
-        """Return an update of -0, the one number that changes no weight, not even a zero's sign."""
-        return cls.of(np.empty((rows, 0), np.float32), np.empty((0, cols), np.float32), -1, False)
-
 
 @cache
-def _kernel(version: str | None) -> Any:
-    version = version or next(iter(runnable_versions()), None)
+def _kernel() -> Any:
+    version = next(iter(runnable_versions()), None)
     return version and getattr(library(), f"fp8_merge_{version}")
 
 
 def merge(
-    weights: Bits,
-    merged: Bits,
-    dtype: Dtype,
-    factors: Factors,
-    corner: tuple[int, int] = (0, 0),
-    version: str | None = None,
+    weights: Bits, merged: Bits, dtype: Dtype, factors: Factors, corner: tuple[int, int] = (0, 0)
 ) -> None:
     """Fill `merged`, a tile in `dtype` at `corner`. `weights` are fp32, in `dtype`, or `merged`."""
     (rows, cols), (row, col) = merged.shape, corner
     left, right = factors.left[row : row + rows], factors.right[:, col:]
     source = Dtype.F32 if weights.itemsize == 4 else dtype
-    if kernel := _kernel(version):
+    if kernel := _kernel():
         places = (array.ctypes.data for array in (weights, merged, left, right))
         sizes = rows, cols, len(right), factors.right.shape[1]
         kernel(_MERGE.pack(*places, *sizes, source, dtype, factors.rounds_update, factors.scale))
@@ -77,4 +67,6 @@ def dora_scales(magnitudes: Floats, squares: NDArray[np.float64]) -> Floats:
 
 
 def round_into(values: Floats, rounded: Bits, dtype: Dtype) -> None:
-    merge(values.view(np.uint32), rounded, dtype, Factors.none(*values.shape))
+    """Add an update of -0, the one number that changes no weight, not even a zero's sign."""
+    no_update = Factors.of(values[:, :0], values[:0], -1, False)
+    merge(values.view(np.uint32), rounded, dtype, no_update)

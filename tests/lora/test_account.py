@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, LlavaConfi
 
 import fp8convert
 from fp8convert.commands.prepare import prepare
-from fp8convert.lora import config, selectors
+from fp8convert.lora import config
 from fp8convert.lora.side_files import adapters_template
 from fp8convert.lora.trained_config import differences
 from fp8convert.storage.sources import find_files
@@ -51,7 +51,7 @@ def made(tmp_path_factory):
 
 def test_every_field_of_pefts_config_is_known():
     for field in dataclasses.fields(peft.LoraConfig):
-        assert config._fate(field.name, True)[1:] != config._UNKNOWN, field.name
+        assert config.fate_of(field.name, True)[1:] != config._UNKNOWN, field.name
 
 
 def test_a_trainers_checkpoint_converts_as_the_plain_adapter_and_all_is_accounted(made, tmp_path):
@@ -274,15 +274,21 @@ def test_the_pattern_that_wins_is_pefts():
     patterns += [r"layers\.\d+\.attn\.q_proj", r".*1\.attn\.q\w+", r"up_pro\w", "attn.q[x_]proj"]
     for seed in range(20):
         chosen = random.Random(seed).sample(patterns, 4)
-        found = selectors.EndPatterns(chosen)
+        found = config.EndPatterns(chosen)
         for module in MODULES:
             assert (found.first_match(module) or module) == get_pattern_key(chosen, module)
 
 
-def test_a_pattern_for_each_module_is_tried_only_on_its_own(monkeypatch):
-    names, tried = [f"model.layers.{n}.experts.{e}.up" for n in range(20) for e in range(20)], []
-    monkeypatch.setattr(selectors, "Regexes", lambda _: lambda name: tried.append(name) or True)
-    patterns = selectors.EndPatterns(f"^{re.escape(name)}" for name in names)
+def test_a_pattern_for_each_module_is_tried_only_where_its_numbers_occur(monkeypatch):
+    names = [f"model.layers.{n}.experts.{e}.up" for n in range(20, 40) for e in range(50, 70)]
+    tried = []
+
+    def regexes(by_entry):
+        (source,) = by_entry.values()
+        return lambda name: tried.append(name) or re.match(source, name)
+
+    monkeypatch.setattr(config, "Regexes", regexes)
+    patterns = config.EndPatterns(f"^{re.escape(name)}" for name in names)
     assert [patterns.first_match(name) for name in names] == [f"^{re.escape(n)}" for n in names]
     assert tried == names
 

@@ -132,6 +132,13 @@ def test_a_pickled_adapter_beside_a_trainers_state_gives_the_same_bytes(made, tm
     assert contents(dst) == contents(tmp_path / "clean")
 
 
+def test_a_pickled_adapter_without_a_tensor_is_refused(made, tmp_path, dst):
+    adapter = changed(made[1], tmp_path / "adapter")
+    torch.save({}, adapter / "adapter_model.bin")
+    (adapter / WEIGHTS).unlink()
+    assert_refused(made[0], dst, "has no tensor", lora=adapter)
+
+
 def test_an_untrained_adapter_is_warned_of(made, tmp_path, dst):
     def untrain(tensors):
         tensors.update({name: one * 0 for name, one in tensors.items() if "lora_B" in name})

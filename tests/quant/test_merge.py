@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from fp8convert.quant import merge as binding
-from fp8convert.quant.cpu import runnable_versions
+from fp8convert.quant.cpu import library, runnable_versions
 from fp8convert.quant.dtypes import Dtype
-from fp8convert.quant.merge import Factors, merge
+from fp8convert.quant.merge import Factors, merge, round_into
 from fp8convert.quant.reference import TORCH_DTYPES
 from fp8convert.quant.reference_lora import merge as specified
 from tests.checkpoints import gaussian, raw
@@ -13,9 +13,8 @@ from tests.checkpoints import gaussian, raw
 
 @pytest.fixture(params=[*runnable_versions(), None])
 def version(request, monkeypatch):
-    if not request.param:
-        monkeypatch.setattr(binding, "_kernel", lambda _: None)
-    return request.param
+    kernel = request.param and getattr(library(), f"fp8_merge_{request.param}")
+    monkeypatch.setattr(binding, "_kernel", lambda: kernel)
 
 
 @pytest.mark.parametrize("dtype", Dtype)
@@ -32,7 +31,7 @@ def test_every_tile_has_the_bytes_of_the_reference(version, dtype, from_fp32, ro
             tile = weight[row:, col:]
             bits = raw(tile).view(f"u{tile.itemsize}").reshape(tile.shape).copy()
             merged = np.empty(tile.shape, dtype.bits) if from_fp32 else bits
-            merge(bits, merged, dtype, factors, (row, col), version)
+            merge(bits, merged, dtype, factors, (row, col))
             assert merged.tobytes() == raw(wanted[row:, col:]).tobytes()
 
 
@@ -41,9 +40,7 @@ def test_no_update_changes_no_number(version, dtype):
     bits = np.arange(1 << 16, dtype=np.uint16)
     bits = bits[bits & 0x7FFF <= dtype.infinity][None]
     merged = np.empty_like(bits)
-    merge(
-        dtype.widen(bits).view(np.uint32), merged, dtype, Factors.none(*bits.shape), (0, 0), version
-    )
+    round_into(dtype.widen(bits), merged, dtype)
     assert np.array_equal(merged, bits)
 
 
@@ -56,7 +53,7 @@ def test_every_weight_rounds_as_in_the_reference_at_ties_and_at_the_top(version,
     b = torch.tensor([[half], [-half], [half * 1.001], [half * 0.999], [1]])
     a = (weight[:1].float().view(torch.int32) & 0x7F800000).view(torch.float32)
     wanted = specified(weight, a, b, 1.0)
-    merge(bits, bits, dtype, Factors.of(b.numpy(), a.numpy(), 1.0, False), (0, 0), version)
+    merge(bits, bits, dtype, Factors.of(b.numpy(), a.numpy(), 1.0, False))
     nan = wanted.isnan().numpy()
     assert np.isnan(dtype.widen(bits)[nan]).all()
     assert np.array_equal(bits[~nan], wanted.view(torch.uint16).numpy()[~nan])
