@@ -1,5 +1,6 @@
 """Run `verify`'s checks of headers and side files on a planned output, before any work."""
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from shlex import quote
@@ -86,8 +87,9 @@ def _planned_listing(conversion: Conversion, texts: Mapping[str, bytes]) -> List
 
 def _copied_scales(model: Checkpoint, conversion: Conversion) -> Iterator[Tensor]:
     """Yield the static scales that come from the source or the reference, as they are stored."""
-    stored = {**conversion.source.tensors, **{p.tensor.name: p.tensor for p in conversion.restored}}
-    return (stored[t.name] for t in static_scales(model) if t.file and t.name in stored)
+    restored = {parameter.tensor.name: parameter.tensor for parameter in conversion.restored}
+    names = (tensor.name for tensor in static_scales(model) if tensor.file)
+    return filter(None, map(ChainMap(restored, conversion.source.tensors).get, names))
 
 
 def _next_step(error: Finding, conversion: Conversion) -> str:

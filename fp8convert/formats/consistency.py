@@ -1,6 +1,6 @@
 """Whether a checkpoint's config says what its tensors are."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 
@@ -10,8 +10,6 @@ from fp8convert.formats.config import EXPERT_DTYPE, STATIC, Format, QuantConfig
 from fp8convert.formats.encoding import stored_name
 from fp8convert.formats.modelopt import MODELOPT, SECOND_FILE
 from fp8convert.model.names import is_table, module_of
-from fp8convert.model.rules import Rules
-from fp8convert.quant.schemes import Scheme
 from fp8convert.storage.documents import Document
 
 
@@ -25,15 +23,16 @@ def config_faults(model: Checkpoint) -> Iterator[str]:
         yield from islice(_misdescribed(model, model.quant_config, format), 1)
         if format.name == MODELOPT and SECOND_FILE in model.files.sizes:
             yield from _against_second_file(model, model.quant_config, format)
-    for key, value in keys_beside(model.rules, model.linear_schemes[1]).items():
+    for key, value in keys_beside(model).items():
         if (found := model.config.get(key, "fp4" if value == "fp4" else None)) != value:
             yield f"{key} {found or 'unset'}, where these weights need {value}"
 
 
-def keys_beside(rules: Rules, experts: Iterable[Scheme]) -> Document:
+def keys_beside(model: Checkpoint) -> Document:
     """Return the keys that the family's loaders need outside `quantization_config`."""
-    is_fp4 = EXPERT_DTYPE in rules.config and any(scheme.element.packed for scheme in experts)
-    return rules.config | ({EXPERT_DTYPE: "fp4"} if is_fp4 else {})
+    keys = model.rules.config
+    is_fp4 = EXPERT_DTYPE in keys and any(s.element.packed for s in model.linear_schemes[1])
+    return keys | ({EXPERT_DTYPE: "fp4"} if is_fp4 else {})
 
 
 def _misdescribed(model: Checkpoint, config: QuantConfig, format: Format) -> Iterator[str]:

@@ -159,13 +159,17 @@ def _names_of(tensors: Collection[Tensor], rules: Rules) -> dict[tuple[str, tupl
 
     The first expert stands for them, wherever it is stored.
     """
-    seen, found = set(), {}
-    for name, _, shape, _, _ in sorted(tensors, key=lambda t: is_later_expert(t.name)):
-        layer, experts, rest = name.partition(".experts.")
-        if experts:
-            if (key := (layer, rest.lstrip("0123456789"), shape)) in seen:
-                continue
-            seen.add(key)
+    kinds: dict[object, Tensor] = {}
+    for tensor in tensors:
+        layer, _, rest = tensor.name.partition(".experts.")
+        key = layer, rest.lstrip("0123456789"), tensor.shape
+        if key not in kinds:
+            kinds[key] = tensor
+        elif rest[:1] == "0" and is_later_expert(kinds[key].name):
+            del kinds[key]  # to keep the order of the files
+            kinds[key] = tensor
+    found = {}
+    for name, _, shape, _, _ in sorted(kinds.values(), key=lambda t: is_later_expert(t.name)):
         if not (rules.in_tower(name) or rules.architecture.is_mtp(name) or OLD_BUFFER.search(name)):
             found[without_prefix(name), shape] = name
     return found

@@ -49,7 +49,7 @@ def quantized_output(
     if reference and settings.in_full:
         config = _placed_like(reference.config, config, quantization)
     else:
-        beside = keys_beside(source.rules, output.linear_schemes[1])
+        beside = keys_beside(output)
         config = with_quantization(config | beside, quantization)
     if settings.request.round_to_bf16:
         config = with_bf16_dtype(config)

@@ -1,7 +1,6 @@
 """Refuse a source that cannot be converted, and drop the tensors that the output must not have."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -93,11 +92,8 @@ def _without(source: Checkpoint, is_dropped: Callable[[str], bool]) -> CheckedSo
 
 
 def _is_mostly_fp32(tensors: Sequence[Tensor]) -> bool:
-    sizes = Counter[str]()
-    for tensor in tensors:
-        if len(tensor.shape) > 1:
-            sizes[tensor.dtype] += tensor.size
-    return 2 * sizes["F32"] > sizes.total()
+    fp32 = sum(t.size for t in tensors if t.dtype == "F32" and len(t.shape) > 1)
+    return fp32 > 0 and 2 * fp32 > sum(t.size for t in tensors if len(t.shape) > 1)
 
 
 def refuse_quantized(tensor: Tensor, label: str) -> None:

@@ -1,6 +1,5 @@
 """A tensor's entry in a header."""
 
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -27,9 +26,4 @@ class Tensor(NamedTuple):
 
     @property
     def size(self) -> int:
-        return _size(self.dtype, self.shape)
-
-
-@lru_cache(maxsize=1024)  # a model has many tensors, and few shapes
-def _size(dtype: str, shape: tuple[int, ...]) -> int:
-    return prod(shape) * DTYPE_BITS[dtype] // 8
+        return prod(self.shape) * DTYPE_BITS[self.dtype] // 8
