@@ -115,7 +115,7 @@ def _tensors(conversion: Conversion) -> Iterator[PlannedTensor]:
                 size += output.size
         tensor, action = decision.tensor, "quantize" if decision.quantize else "keep"
         before = tensor.size
-        if scales := stored.parameter(tensor).scales:
+        if tensor.name in stored.schemes and (scales := stored.parameters[tensor.name].scales):
             tensor = stored.tensors[tensor.name]
             action = "requantize" if decision.quantize else "dequantize"
             before = tensor.size + scales.size

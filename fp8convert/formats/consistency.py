@@ -7,7 +7,6 @@ from itertools import islice
 from fp8convert.formats import FORMATS
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.config import EXPERT_DTYPE, STATIC, Format, QuantConfig
-from fp8convert.formats.encoding import stored_name
 from fp8convert.formats.modelopt import MODELOPT, SECOND_FILE
 from fp8convert.model.names import is_table, module_of
 from fp8convert.storage.documents import Document
@@ -39,17 +38,16 @@ def _misdescribed(model: Checkpoint, config: QuantConfig, format: Format) -> Ite
     if not (config.mixed or model.has_fp4 or config.scheme.element.packed):
         return
     encoding_of = cache(lambda scheme: format.encoding(scheme.plain))
-    for name, (_, scales, scheme, _, global_scale, stored) in model.parameters.items():
-        if not scheme or is_table(name) or name in model.faults:
+    for name, (_, scales, scheme, _, number, stored) in model.parameters.items():
+        if not (scheme and scales) or is_table(name) or name in model.faults:
             continue
         if (declared := config.group_of(module_of(name)).scheme).name != scheme.name:
             yield f"the {declared.name} scheme for {name}, which is {scheme.name}"
         elif stored and format.fixed_names:
-            usual = encoding_of(scheme)
-            endings = usual.codes, usual.scales, usual.global_scale
-            for part, ending in zip((stored, scales, global_scale), endings, strict=True):
-                if part and part.name != (wanted := stored_name(name, ending)):
-                    yield f"the {format.name} format, in which {part.name} would be {wanted}"
+            found = stored.name, scales.name, number.name if number else ""
+            if found != (usual := encoding_of(scheme).names(name)):
+                has, wanted = next((a, b) for a, b in zip(found, usual, strict=True) if a != b)
+                yield f"the {format.name} format, in which {has} would be {wanted}"
 
 
 def _against_second_file(model: Checkpoint, config: QuantConfig, format: Format) -> Iterator[str]:

@@ -51,16 +51,24 @@ class Encoding(NamedTuple):
     def parameter(self, name: str, shape: tuple[int, ...], fused: Fused | None = None) -> Parameter:
         """Return the tensors of a weight with this name and shape."""
         scheme, (shape, grid, packed) = self.scheme, _shapes(self, shape, fused)
-        codes = Tensor(name, scheme.element.dtype, shape)
-        owner = TABLE_SHARD.sub(".weight", name) if scheme.shared else name
-        scales = Tensor(stored_name(owner, self.scales), scheme.scale_dtype, grid)
+        codes_name, scales_name, global_name = self.names(name)
+        weight = Tensor(name, scheme.element.dtype, shape)
+        scales = Tensor(scales_name, scheme.scale_dtype, grid)
         if not scheme.element.packed:
-            return Parameter(codes, scales, scheme, fused)
-        stored = Tensor(stored_name(name, self.codes), self.packed_dtype, packed)
-        if not self.global_scale:
-            return Parameter(codes, scales, scheme, fused, None, stored)
-        number = Tensor(stored_name(name, self.global_scale), "F32", self.scalar)
-        return Parameter(codes, scales, scheme, fused, number, stored)
+            return Parameter(weight, scales, scheme, fused)
+        number = Tensor(global_name, "F32", self.scalar) if global_name else None
+        stored = Tensor(codes_name, self.packed_dtype, packed)
+        return Parameter(weight, scales, scheme, fused, number, stored)
+
+    def names(self, name: str) -> tuple[str, str, str]:
+        """Return the names of a weight's codes, its scales, and its global scale or ""."""
+        scheme, scales, codes, _, number = self[:5]
+        if name.endswith("weight") and not scheme.shared:  # nearly all, so spare them three calls
+            stem = name[:-6]
+            return stem + codes, stem + scales, number and stem + number
+        owner = TABLE_SHARD.sub(".weight", name) if scheme.shared else name
+        number = number and stored_name(name, number)
+        return stored_name(name, codes), stored_name(owner, scales), number
 
 
 @lru_cache(maxsize=1024)  # a model has many weights, which then share a few shapes

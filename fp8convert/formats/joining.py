@@ -59,7 +59,7 @@ def join_scales(tensors: Mapping[str, Tensor], config: QuantConfig | None) -> di
         if tensor.dtype in ELEMENTS and not parameter.stored:
             parameter = Parameter(tensor, _find(name, SCALES, left) or _shared_scale(name, left))
         parameters[parameter.tensor.name] = parameter
-    _remove(parameters, *(parameter.scales for parameter in parameters.values()))
+    _remove(parameters, *[p.scales for p in parameters.values() if p.scales and not p.stored])
     return parameters
 
 

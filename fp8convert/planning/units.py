@@ -94,6 +94,7 @@ class Units:
 
     def __init__(self, source: Checkpoint, settings: Settings, scales: StaticScales) -> None:
         self._source, self._settings, self._scales = source, settings, scales
+        self._old_schemes = source.unmerged.schemes
         self._origins: dict[str, Tensor | Weight] = {}  # what each output is made from
         self._sharing: list[str] = []  # the outputs that share a scale with others
         self._fill = self._jobs  # bound once, and not for each of a million units
@@ -123,7 +124,7 @@ class Units:
 
     def _of(self, decision: Decision) -> list[Unit]:
         tensor, group, model = decision.tensor, decision.group, self._source
-        old, turned = model.unmerged.schemes.get(tensor.name), self._is_turned(tensor)
+        old, turned = self._old_schemes.get(tensor.name), self._is_turned(tensor)
         outputs = outputs_of(decision, self._settings, old.slabs if old else 1, turned)
         if not (group or tensor.dtype in ELEMENTS):
             return [Unit(outputs[0], partial(copies, Parameter(tensor)), tensor.file)]

@@ -157,11 +157,11 @@ class Layout:
 
     def _header_size(self) -> int:
         """Count what `header` writes. A plan needs no more, and this is quicker."""
-        names = json.dumps(self.names, ensure_ascii=False, separators=("", ""))[1:-1]
+        names = encode_basestring("".join(self.names))[1:-1]
         # Each edge but the first and the last is written twice.
         digits = sum(len(self._edges) - bisect_left(self._edges, 10**n) for n in range(1, 19))
         edges = 2 * (len(self._edges) + digits) - len(f"0{self.data_size}")
-        texts = sum(map(len, self._texts)) + len(",,]}") * len(self.names)
+        texts = sum(map(len, self._texts)) + len(',"",]}') * len(self.names)
         size = len(f"{{{_METADATA}}}") + len(names.encode()) + texts + edges
         return size + -size % 8
 

@@ -32,6 +32,6 @@ def index_size(shards: Mapping[str, list[str]], total_size: int) -> int:
     """Return the length of the index, without sorting it or holding it in memory."""
     size = len(render_index({"": [""]}, total_size)) - len(f'"": ""{_BETWEEN}')
     for shard, names in shards.items():
-        quoted = json.dumps(names, separators=("", ""))[1:-1]
-        size += len(quoted) + len(names) * len(f": {json.dumps(shard)}{_BETWEEN}")
+        escaped = encode_basestring_ascii("".join(names))[1:-1]
+        size += len(escaped) + len(names) * len(f'"": {json.dumps(shard)}{_BETWEEN}')
     return size
