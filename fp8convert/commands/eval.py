@@ -99,22 +99,19 @@ def eval(
     from fp8convert.evaluate import deferred, memory, models, scoring, windows
 
     place = memory.torch_device(device)
-    tokens = windows.tokenize(words, base.files, max_tokens)
+    tokens = windows.tokenize(words, base.files, max_tokens, note_cut=bool(text))
     report.add([*words.notes, *tokens.notes])
-    if tokens.cut and text:
-        report.note(f"Only the text's first {max_tokens:,} tokens are used; see --max-tokens.")
     files.prepare([*base.listing.shards, *quantized.listing.shards], progress=report.on_terminal)
     inputs = _inputs_of(quantized, files, activations, activation_scales, report)
     reference, model = (models.Model(files, side, place, base) for side in (base, quantized))
     product = inputs.product if inputs else deferred.multiply
     cut = tokens.windows()
     scores = scoring.score(reference, model, cut, report, product)
-    figures: dict[str, Any] = {name: x if math.isfinite(x) else None for name, x in scores.items()}
     thresholds = list(_judged(scores, max_kl, min_top1, max_perplexity_ratio))
 
     faults, unchecked = check_weights(pairing, model.used, files, report)
     faults += faults_for_loaders(quantized, files)
-    failures = [*_broken(scores, max_kl), *(why for _, met, why in thresholds if not met), *faults]
+    failures = [*_failures(scores, max_kl, thresholds), *faults]
     unchecked = [*_unchecked(base, bool(thresholds), inputs), *unchecked]
     unchecked += unused_scales(quantized, activations)
     result = EvalResult(
@@ -124,7 +121,7 @@ def eval(
         tokens=sum(len(window) - 1 for window in cut),
         activations=activations,
         dtype="F32",
-        **figures,
+        **_finite(scores),
         failures=tuple(failures),
         seconds=report.seconds,
         notes=report.texts(warnings=False),
@@ -212,7 +209,13 @@ def _unchecked(base: Checkpoint, judged: bool, inputs: "Activations | None") -> 
         yield f"what rounding the inputs of {some(names)} costs, since they stay in 16 bits here"
 
 
-def _broken(scores: dict[str, float], max_kl: float | None) -> Iterator[str]:
+def _finite(scores: dict[str, float]) -> dict[str, Any]:
+    return {name: figure if math.isfinite(figure) else None for name, figure in scores.items()}
+
+
+def _failures(
+    scores: dict[str, float], max_kl: float | None, thresholds: list[tuple[str, bool, str]]
+) -> Iterator[str]:
     if not all(math.isfinite(scores[name]) for name in scores if not name.endswith("_error")):
         yield "A figure is not a finite number, so one of the models is broken."
     if max_kl is None and scores["kl"] > _DESTROYED_ABOVE:
@@ -220,6 +223,7 @@ def _broken(scores: dict[str, float], max_kl: float | None) -> Iterator[str]:
             f"The KL divergence, {scores['kl']:.4g}, is above {_DESTROYED_ABOVE}, so the model is "
             "destroyed. `fp8convert verify --source` finds the cause."
         )
+    yield from (failure for _, is_met, failure in thresholds if not is_met)
 
 
 def _judged(

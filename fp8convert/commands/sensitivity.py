@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fp8convert.arguments import PathLike
@@ -11,6 +12,7 @@ from fp8convert.commands.sensitivity_files import SensitivityFiles
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
 from fp8convert.evaluate.groups import (
+    Groups,
     best_within,
     curve_of,
     groups_of,
@@ -21,8 +23,9 @@ from fp8convert.evaluate.groups import (
 from fp8convert.evaluate.results import SensitivityResult
 from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
 from fp8convert.formats.config import UNQUANTIZED
-from fp8convert.messages import Progress, percent, some
+from fp8convert.messages import Note, Progress, percent, some
 from fp8convert.planning.record import as_rules
+from fp8convert.planning.settings import Settings
 from fp8convert.quant.devices import parse_device
 
 if TYPE_CHECKING:
@@ -77,14 +80,9 @@ def sensitivity(
     source, settings, groups = conversion.source, conversion.settings, groups_of(conversion)
     assert conversion.output
     activations = Activations(conversion.output, conversion.scales.inputs or {}, activation_scales)
-    tokens = windows.tokenize(words, source.files, max_tokens)
+    tokens = windows.tokenize(words, source.files, max_tokens, note_cut=bool(text))
     report.add([*words.notes, *tokens.notes])
-    if tokens.cut and text:
-        report.note(f"Only the text's first {max_tokens:,} tokens are used; see --max-tokens.")
-    if any(group.activations == UNQUANTIZED for group in settings.used):
-        report.note("The inputs of FP4 weights are left in 16 bits.")
-    if settings.request.kv_cache:
-        report.note("The KV cache is left in 16 bits.")
+    report.add(_left_unquantized(settings))
     files.prepare(source.listing.shards, progress=report.on_terminal)
     model, at_once = models.Model(files, source, place), memory.tokens_with_gradients(source, place)
     if at_once < windows.WINDOW:
@@ -95,11 +93,7 @@ def sensitivity(
     kl = ranking.added_kl(
         model, cut, ranking.roundings_of(conversion, activations), at_once, report
     )
-    if not kl or not all(map(math.isfinite, kl.values())):
-        cause = "gives NaN or infinity on the text" if kl else "uses no quantized weight on a text"
-        raise Fp8ConvertError(f"{source.name} {cause}. Check the model and the options.")
-    if unreached := [group.name for key, group in groups.items() if key not in kl]:
-        report.note(f"Not ranked, since no gradient of the text reaches them: {some(unreached)}.")
+    _check_estimates(kl, groups, source.name, report)
 
     kept = best_within(groups, kl, share)
     if share and not kept:
@@ -137,3 +131,18 @@ def sensitivity(
     )
     outputs.write(result, rules)
     return result
+
+
+def _left_unquantized(settings: Settings) -> Iterator[Note]:
+    if any(group.activations == UNQUANTIZED for group in settings.used):
+        yield Note("The inputs of FP4 weights are left in 16 bits.")
+    if settings.request.kv_cache:
+        yield Note("The KV cache is left in 16 bits.")
+
+
+def _check_estimates(kl: dict[str, float], groups: Groups, model: str, report: Progress) -> None:
+    if not kl or not all(map(math.isfinite, kl.values())):
+        cause = "gives NaN or infinity on the text" if kl else "uses no quantized weight on a text"
+        raise Fp8ConvertError(f"{model} {cause}. Check the model and the options.")
+    if unreached := [group.name for key, group in groups.items() if key not in kl]:
+        report.note(f"Not ranked, since no gradient of the text reaches them: {some(unreached)}.")

@@ -24,7 +24,6 @@ _MARGIN = 1024  # tokens before a cut, which it may change
 class TokenizedText(NamedTuple):
     parts: list[list[int]]  # of each chat or document
     first: int | None  # what the tokenizer begins a text with, if anything
-    cut: bool  # the text has more
     notes: list[Note]
 
     def windows(self, size: int = WINDOW) -> list[torch.Tensor]:
@@ -42,8 +41,8 @@ class TokenizedText(NamedTuple):
         return [window for window in windows if len(window) > 1]
 
 
-def tokenize(text: Text, files: Files, most: int) -> TokenizedText:
-    """Return the text's first `most` tokens."""
+def tokenize(text: Text, files: Files, most: int, note_cut: bool = False) -> TokenizedText:
+    """Return the text's first `most` tokens. `note_cut` adds a note if it has more."""
     if not (files.only_shard or any(map(is_of_tokenizer, files.sizes))):
         raise Fp8ConvertError(
             f"{files.label()} has no tokenizer, and a text needs one. Give --config-from a model "
@@ -79,8 +78,12 @@ def tokenize(text: Text, files: Files, most: int) -> TokenizedText:
         raise Fp8ConvertError(
             f"The tokenizer of {files.label()} finds under two tokens in the text. Check both."
         )
-    note = Note(f"The model does not see these parts of {text.name}: {some([*unused], 20)}.")
-    return TokenizedText(parts, tokenizer.bos_token_id, left < 0, [note] if unused else [])
+    notes = []
+    if unused:
+        notes.append(f"The model does not see these parts of {text.name}: {some([*unused], 20)}.")
+    if left < 0 and note_cut:
+        notes.append(f"Only the text's first {most:,} tokens are used; see --max-tokens.")
+    return TokenizedText(parts, tokenizer.bos_token_id, list(map(Note, notes)))
 
 
 def _first_tokens(tokenizer: Any, words: str, wanted: int, special: bool) -> list[int]:
