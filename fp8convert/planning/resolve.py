@@ -258,7 +258,9 @@ class _Resolver:
         tensors = self.shapes.tensors
         decisions = None if tensors is None else Assigner(settings).distinct(tensors)[0]
         uses = target.uses_in(settings, decisions)
-        format, notes = (settings.format.name, []) if settings.in_full else formats.choose(uses)
+        # `check_selection` names any other weight, which gpt-oss's format cannot hold.
+        held = [use for use in uses if use.routed or not is_gpt_oss]
+        format, notes = (settings.format.name, []) if settings.in_full else formats.choose(held)
         used, notes = _in_use(settings, uses), [*settings.notes, *notes]
         return replace(settings, format=FORMATS[format], used=used, notes=tuple(notes)), uses
 

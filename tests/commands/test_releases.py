@@ -215,7 +215,7 @@ def test_requantizing_names_what_it_changes_unasked(tmp_path, dst):
 
     mixed = edited(theirs, tmp_path / "mixed", lambda tensors, _: tensors.update(head))
     warnings = " ".join(convert(mixed, dst, requantize=True, experts="nvfp4").warnings)
-    assert "these change theirs: lm_head.weight" in warnings
+    assert load(dst)["lm_head.weight_packed"].equal(head["lm_head.weight"])
     assert "FP4 at a static scale of 1 in the output: model.layers.0.mlp.experts" in warnings
     assert "uncalibrated scale of 1" in (dst / "README.md").read_text()
 
