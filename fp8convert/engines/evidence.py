@@ -133,6 +133,11 @@ class FamilyRuns:
     def _with_layers_kept(self, format: str) -> Run | None:
         return self.runs.get(Setup(format, layers_kept=True))
 
+    def _has_kept_layers(self, format: str) -> bool:
+        """The mix with bf16 experts has a whole layer in bf16."""
+        right = (s for s, run in self.runs.items() if s.format == format and not run.fault)
+        return any(setup.layers_kept or BF16 in setup.schemes(EXPERTS) for setup in right)
+
     def _by_format(self, variant: Variant) -> LoadVerdict | None:
         """Return a misreading that comes from the format's names, and so holds in any scheme."""
         with_kept = self._with_layers_kept(format := variant.setup.format)
@@ -168,14 +173,15 @@ class FamilyRuns:
         runs = [run for run in self.runs.values() if _differs_in_uses(run.setup, setup)]
         loaded = {use for run in runs if not run.faults for use in run.setup.uses}
         failed = [run for run in runs if run.faults and _bears_on(run, setup, loaded)]
-        if run := max(failed, key=lambda run: bool(run.silent_fault), default=None):
-            fault = run.silent_fault or run.faults[0]
-            reason = f"in {run.setup.base}, {fault.text}"
-            return LoadVerdict("untested", "none", reason, suspect=True, silent=fault.silent)
         mixes = [run for run in runs if run.setup.is_mix and not run.faults]
-        if not (mixes and loaded.issuperset(setup.uses)):
+        worst = max(failed, key=lambda run: (bool(run.silent_fault), bool(run.fault)), default=None)
+        if worst and (worst.fault or not loaded.issuperset(setup.uses)):
+            fault = worst.silent_fault or worst.faults[0]
+            reason = f"in {worst.setup.base}, {fault.text}"
+            return LoadVerdict("untested", "none", reason, suspect=True, silent=fault.silent)
+        if not ((worst or mixes) and loaded.issuperset(setup.uses)):
             return None
-        return self._by_run(mixes[0], variant, "source")
+        return self._by_run(worst or mixes[0], variant, "source")
 
     def _nearest(self, setup: Setup) -> Run | None:
         if run := self.runs.get(setup) or self.runs.get(setup.base):
@@ -201,10 +207,12 @@ class FamilyRuns:
             return LoadVerdict("untested", "none", reason, suspect=True)
         if new := (variant.quantized - quantized) | (variant.kept - quantized - kept):
             return _untested(f"no run of this family had {some(in_order(new))} as they are here")
-        if variant.kept & quantized and (kept_fault or not with_kept):
+        if variant.kept & quantized and (kept_fault or not self._has_kept_layers(setup.format)):
             return _misses_kept_layers(kept_fault)
         if run.cpu_fault:
-            return LoadVerdict("partly", "ran", _on_cpu(run.cpu_fault), silent=run.cpu_fault.silent)
+            return LoadVerdict(
+                "partly", evidence, _on_cpu(run.cpu_fault), silent=run.cpu_fault.silent
+            )
         # A block's size and the scales' dtype are read by code that families share.
         return LoadVerdict("yes", evidence if setup in (setup.base, run.setup) else "source")
 

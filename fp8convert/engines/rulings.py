@@ -30,10 +30,7 @@ def failing(support: EngineSupport, made_for: Engine | None) -> list[Engine]:
 def mend(support: EngineSupport, engine: Engine) -> str | None:
     """Return the command that makes the checkpoint into one that the engine loads right."""
     causes = {obstacle.cause for obstacle in support.obstacles(engine)}
-    if causes - {
-        Cause.FORMAT,
-        Cause.KV_CACHE,
-    }:  # a shape or the skip list: the user chose those
+    if causes & {Cause.SHAPE, Cause.SKIP_LIST, Cause.MATCHING}:  # the user's choices decide those
         return None
     if flags := flags_for(support, engine):
         return f"fp8convert convert MODEL DST --requantize {flags}"

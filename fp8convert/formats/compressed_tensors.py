@@ -52,10 +52,8 @@ class CompressedTensorsFormat(Format):
             scalar=self.tensor_scale_shape,
         )
 
-    def why_not(
-        self, dense: Collection[Scheme], experts: Collection[Scheme], head: Scheme | None = None
-    ) -> str | None:
-        for scheme in filter(None, (*dense, *experts, head)):
+    def why_not(self, dense: Collection[Scheme], experts: Collection[Scheme]) -> str | None:
+        for scheme in (*dense, *experts):
             if scheme.element not in _ELEMENTS.values():
                 return f"it has no {scheme.element.name} weights"
         return None

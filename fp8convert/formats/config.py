@@ -102,9 +102,7 @@ class Format(ABC):
             scalar=self.tensor_scale_shape,
         )
 
-    def why_not(
-        self, dense: Collection[Scheme], experts: Collection[Scheme], head: Scheme | None = None
-    ) -> str | None:
+    def why_not(self, dense: Collection[Scheme], experts: Collection[Scheme]) -> str | None:
         """Return why we cannot write a config for these schemes, as a clause about the format."""
         return None if self.writable else "only --like writes it"
 

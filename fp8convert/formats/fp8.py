@@ -38,10 +38,8 @@ class Fp8Format(Format):
             return super().encoding(scheme, static_inputs)
         return Encoding(scheme, "weight_scale_inv")
 
-    def why_not(
-        self, dense: Collection[Scheme], experts: Collection[Scheme], head: Scheme | None = None
-    ) -> str | None:
-        schemes = {scheme.plain for scheme in (*dense, head) if scheme}
+    def why_not(self, dense: Collection[Scheme], experts: Collection[Scheme]) -> str | None:
+        schemes = {scheme.plain for scheme in dense}
         routed = {scheme.plain for scheme in experts}
         # One key says that all quantized experts are MXFP4.
         if not (routed == {MXFP4} and any(scheme.is_block for scheme in schemes)):

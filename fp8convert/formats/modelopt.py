@@ -48,11 +48,9 @@ class ModelOptFormat(Format):
             return usual._replace(grid="padded")
         return usual._replace(grid="flat") if scheme.block == CHANNEL else usual
 
-    def why_not(
-        self, dense: Collection[Scheme], experts: Collection[Scheme], head: Scheme | None = None
-    ) -> str | None:
+    def why_not(self, dense: Collection[Scheme], experts: Collection[Scheme]) -> str | None:
         named = {SCHEMES[name] for name, _ in _ALGOS.values()}
-        for scheme in filter(None, (*dense, *experts, head)):
+        for scheme in (*dense, *experts):
             if scheme.plain not in named:
                 return f"it has no quant_algo for {scheme} weights"
         return None

@@ -65,10 +65,8 @@ class GptOssFormat(Format):
     def encoding(self, scheme: Scheme, static_inputs: bool = False) -> Encoding:
         return Encoding(scheme, "weight_scales", BLOCKS)
 
-    def why_not(
-        self, dense: Collection[Scheme], experts: Collection[Scheme], head: Scheme | None = None
-    ) -> str | None:
-        if dense or head or {scheme.plain for scheme in experts} != {MXFP4}:
+    def why_not(self, dense: Collection[Scheme], experts: Collection[Scheme]) -> str | None:
+        if dense or {scheme.plain for scheme in experts} != {MXFP4}:
             return "it holds mxfp4 experts, with all else in bf16"
         return None
 

@@ -277,19 +277,16 @@ def _scheme_uses(uses: Iterable[Use]) -> Iterator[SchemeUse]:
 
 
 def _why_unwritable(name: str, uses: Sequence[Use]) -> str | None:
-    format, dense, experts, head = FORMATS[name], list[Scheme](), list[Scheme](), None
-    for group, routed, weights in uses:
+    format = FORMATS[name]
+    for group in (use.group for use in uses):
         if not format.has_activations(group.scheme, group.calibrated):
             kind = "has no" if group.calibrated else "needs"
             return f"its {group.scheme.name} scheme {kind} --activations static"
-        if weights and all(is_head(weight.name) for weight in weights):
-            head = group.scheme
-        else:
-            (experts if routed else dense).append(group.scheme)
     kinds = {(use.group.scheme.plain, use.group.calibrated) for use in uses}
     if name == FP8 and len(kinds) > len({scheme for scheme, _ in kinds}):
         return "its config has one kind of activations for all weights"
-    return format.why_not(dense, experts, head)
+    dense = [use.group.scheme for use in uses if not use.routed]
+    return format.why_not(dense, [use.group.scheme for use in uses if use.routed])
 
 
 def _is_static(uses: Iterable[Use]) -> bool:

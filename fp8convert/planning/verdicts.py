@@ -8,6 +8,7 @@ from fp8convert.engines.engines import BF16, ENGINES, Engine, reads
 from fp8convert.engines.limits import Cause
 from fp8convert.engines.rulings import failing, flags_for, misreaders
 from fp8convert.engines.support import EngineSupport
+from fp8convert.engines.targets import HEAD
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
 from fp8convert.messages import Note
@@ -18,6 +19,7 @@ from fp8convert.planning.settings import Settings
 from fp8convert.quant.schemes import SCHEMES
 
 _LEAST_SHARE = 0.5
+_HEAD_BY_ROWS = "Give lm_head the channel scheme, by --scheme or by a group in --rules"
 _REFUSES = {"no": "will not load", "partly": "does not always load", "untested": "may not load"}
 _MISREADS = {"no": "will misread", "partly": "may misread", "untested": "may misread"}
 
@@ -49,6 +51,8 @@ def _check_default(support: EngineSupport, conversion: Conversion, inputs: Input
         return
     by_matching = any(_cause(support, engine) is Cause.MATCHING for engine in engines)
     steps = ["For all engines, keep both modules."] if by_matching else []
+    if _has_head_in_blocks(support):
+        steps.append(f"{_HEAD_BY_ROWS}.")
     for engine in (engine for engine in ENGINES.values() if support.runs(engine).runs):
         with suppress(Fp8ConvertError):
             steps.append(_advice_for(engine, conversion.settings.request, inputs))
@@ -68,11 +72,8 @@ def _advice_for(engine: Engine, request: Request, inputs: Inputs) -> str:
 
 def _check_implied_engine(support: EngineSupport, settings: Settings) -> None:
     """Raise if only the KV cache says which engine the output is for, and another misreads it."""
-    if (
-        settings.reader.engine
-        or settings.reader.names_output
-        or not (target := settings.reader.target)
-    ):
+    reader = settings.reader
+    if reader.engine or reader.names_output or not (target := reader.target):
         return
     if engine := next(iter(misreaders(support)), None):
         raise Fp8ConvertError(
@@ -86,8 +87,7 @@ def _check_named_engine(support: EngineSupport, settings: Settings) -> None:
     if not (engine := settings.reader.engine) or not failing(support, engine):
         return
     loads = support.loads(engine)
-    by_name = loads.verdict != "no" and settings.insists
-    if by_name:
+    if loads.verdict != "no" and settings.insists:
         return
     step = _step_for(support, engine, settings)
     step = f"{step}, or drop" if step else "No options are known to help, so drop"
@@ -99,6 +99,8 @@ def _check_named_engine(support: EngineSupport, settings: Settings) -> None:
 
 def _step_for(support: EngineSupport, engine: Engine, settings: Settings) -> str | None:
     cause = _cause(support, engine)
+    if cause is Cause.FORMAT and _has_head_in_blocks(support):
+        return _HEAD_BY_ROWS
     if cause is Cause.KV_CACHE:
         return "Give it other scales with --kv-cache static and --kv-text"
     if support.loads(engine).of_cache and settings.request.kv_cache:
@@ -112,11 +114,8 @@ def _step_for(support: EngineSupport, engine: Engine, settings: Settings) -> str
     if cause is Cause.SHAPE:
         if settings.main.why:
             return "Choose a block that it takes and that fits"
-        return (
-            "Add --scheme channel"
-            if reads(engine, COMPRESSED_TENSORS, SCHEMES["channel"])
-            else None
-        )
+        has_channel = reads(engine, COMPRESSED_TENSORS, SCHEMES["channel"])
+        return "Add --scheme channel" if has_channel else None
     return _suggestion(support, engine, settings) or (cause and "Change that choice")
 
 
@@ -140,6 +139,10 @@ def _engine_notes(support: EngineSupport, settings: Settings) -> Iterator[Note]:
     if engines := failing(support, settings.reader.engine):
         names = " and ".join(engine.name for engine in engines)
         yield Note(f"`fp8convert verify` will fail this output, because of {names}.", warning=True)
+
+
+def _has_head_in_blocks(support: EngineSupport) -> bool:
+    return "block" in support.variant.setup.schemes(HEAD)
 
 
 def _cause(support: EngineSupport, engine: Engine) -> Cause | None:

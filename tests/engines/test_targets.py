@@ -67,19 +67,19 @@ def test_blocks_get_the_group_of_every_linear_layer_however_few_they_are():
 
 
 @pytest.mark.parametrize(
-    ("format", "dense", "experts", "head", "reason"),
+    ("format", "dense", "experts", "reason"),
     [
-        ("fp8", "block", "mxfp4", "block", None),
-        ("fp8", "block", "mxfp4 block", None, "128x128 and mxfp4"),
-        ("fp8", "block", "", "channel", "128x128 and channel"),
-        ("fp8", "", "mxfp4", None, "its only FP4"),
-        ("mxfp4", "", "mxfp4", "mxfp4", "all else in bf16"),
-        (CT, "block nvfp4", "mx mxfp4", "channel", None),
+        ("fp8", "block", "mxfp4", None),
+        ("fp8", "block", "mxfp4 block", "128x128 and mxfp4"),
+        ("fp8", "block channel", "", "128x128 and channel"),
+        ("fp8", "", "mxfp4", "its only FP4"),
+        ("mxfp4", "mxfp4", "mxfp4", "all else in bf16"),
+        (CT, "block nvfp4 channel", "mx mxfp4", None),
     ],
 )
-def test_a_format_says_why_it_cannot_hold_a_mix(format, dense, experts, head, reason):
+def test_a_format_says_why_it_cannot_hold_a_mix(format, dense, experts, reason):
     schemes = ([SCHEMES[name] for name in names.split()] for names in (dense, experts))
-    found = FORMATS[format].why_not(*schemes, SCHEMES.get(head))
+    found = FORMATS[format].why_not(*schemes)
     assert reason in found if reason else found is None
 
 
@@ -127,3 +127,13 @@ def test_sglang_is_told_not_to_fuse_a_shared_expert_of_another_scheme(tmp_path):
     for experts in "channel", "block":
         [row] = plan(source, engine="sglang", format=CT, experts=experts).engines
         assert ("--disable-shared-experts-fusion" in row.command) == (experts == "channel")
+
+
+@pytest.mark.parametrize("options", [{}, {"engine": "vllm"}])
+def test_a_head_in_blocks_is_refused_with_a_way_out(tmp_path, options):
+    source = tiny.saved("qwen3", tmp_path)
+    with pytest.raises(Fp8ConvertError, match=r"for the head.*Give lm_head the channel scheme"):
+        plan(source, quantize="lm_head", **options)
+    assert plan(source, quantize="lm_head", scheme="channel", **options).engines[0].loads
+    groups = [{"match": "lm_head", "scheme": "channel"}]
+    assert plan(source, rules={"groups": groups}, **options).engines[0].loads

@@ -89,7 +89,12 @@ def test_a_mix_of_fp8_loads_elsewhere_too(ask, engine, family, models, dst):
     rows = {"match": ["self_attn", "lm_head"], "scheme": "channel"}
     rules = {"format": CT, "groups": [KEPT, rows, {"scheme": "block"}]}
     convert(source := source_of(family, models), dst, rules=rules)
-    assert (faults_in(ask, source, dst), verdict_of(engine, dst)) == ([None], "yes")
+    found = ask("load", source=source, outputs=[(dst, MIXED, None)])
+    faults = {path: fault_of(load, found["source"]) for path, load in found["outputs"][0].items()}
+    assert faults.pop("gpu") is None
+    # To dequantize on load, transformers takes one scheme for all dense layers, and raises.
+    assert [fault.silent for fault in faults.values()] == ([False] if faults else [])
+    assert verdict_of(engine, dst) == {"sglang": "yes", "transformers": "partly"}[engine]
 
 
 def without_target(word):

@@ -27,9 +27,9 @@ def block_matmul(inputs, codes, input_scales, scales, block, output_dtype):
 
 
 def scaled_matmul(inputs, codes, scale_a, scale_b, out_dtype, bias=None):
-    """The same, under one scale for each side."""
+    """The same, under one scale for each side, or one for each token and output."""
     assert bias is None
-    return (inputs.float() @ codes.float() * scale_a * scale_b).to(out_dtype)
+    return (inputs.float() @ codes.float() * scale_a * scale_b.flatten()).to(out_dtype)
 
 
 def sort_by_expert(chosen, experts, block, order, owners, padded_count):
