@@ -179,20 +179,20 @@ def _account(parts: Sequence[Part]) -> None:
 def _engines(engines: Sequence[EngineVerdict], tp: int | None, said: Iterable[str]) -> None:
     """Print the verdicts, and once each reason that is not `said` elsewhere."""
     rows, reasons, elsewhere = [], defaultdict[str, list[str]](list), "\n".join(said)
-    for one in engines:
-        sizes = ", ".join(map(str, one.tensor_parallel))
-        blocked = one.blocked.get(str(tp))
+    for engine in engines:
+        sizes = ", ".join(map(str, engine.tensor_parallel))
+        blocked = engine.blocked.get(str(tp))
         if tp == 1:
             sizes = ""
+        elif tp in engine.tensor_parallel:
+            sizes = "yes"
         elif tp:
-            sizes = (
-                "yes" if tp in one.tensor_parallel else "no" if blocked else sizes and "untested"
-            )
-        evidence = f"{one.evidence} {one.version or ''}".strip()
-        rows.append((one.engine, one.verdict, evidence, sizes))
-        for text in dict.fromkeys((one.reason, blocked)):
+            sizes = "no" if blocked else sizes and "untested"
+        evidence = f"{engine.evidence} {engine.version or ''}".strip()
+        rows.append((engine.engine, engine.verdict, evidence, sizes))
+        for text in dict.fromkeys((engine.reason, blocked)):
             if text and text not in elsewhere:
-                reasons[text].append(one.engine)
+                reasons[text].append(engine.engine)
     print()
     unsplit, split = ("at --tp 1", f"at --tp {tp}") if tp else ("loads", "tensor parallel")
     print_table(("engine", unsplit, "evidence", split), rows)
@@ -310,14 +310,12 @@ def upload(result: fp8convert.UploadResult) -> None:
 
 
 def recipes(result: fp8convert.RecipesResult) -> None:
-    def lower_end(floor: float | None, zero: float | None) -> str:
-        parts = floor and f"a >= {floor:.3g}", zero and f"a = 0: s = {zero:g}"
-        return ", ".join(part for part in parts if isinstance(part, str))
-
     rows: list[Row] = []
-    for one in result.recipes:
-        formula = "; ".join(filter(None, (one.formula, lower_end(one.floor, one.zero_scale))))
-        cells = one.name, one.scale_dtype, one.evidence, one.tool
+    for recipe in result.recipes:
+        ends = [f"a >= {recipe.floor:.3g}"] if recipe.floor else []
+        ends += [f"a = 0: s = {recipe.zero_scale:g}"] if recipe.zero_scale else []
+        formula = f"{recipe.formula}; {', '.join(ends)}" if ends else recipe.formula
+        cells = recipe.name, recipe.scale_dtype, recipe.evidence, recipe.tool
         # A terminal has no room for a fifth column, and in a pipe a line is a recipe.
         rows += [(*cells, ""), f"    {formula}"] if width_of(sys.stdout) else [(*cells, formula)]
     print_table(("recipe", "stores", "evidence", "the bytes of", "formula"), rows)

@@ -290,7 +290,8 @@ def render_markdown(result: DiffResult) -> str:
         f"A is {code(result.a)}, and B is {code(result.b)}.",
     ]
     for explanation in outline.explanations:
-        parts += [code(explanation.text) if "=" in explanation.text else explanation.text]
+        is_prose = not (explanation.groups or "=" in explanation.text)  # a mix's names tensors
+        parts.append(explanation.text if is_prose else code(explanation.text))
         if explanation.command:
             parts.append(code(explanation.command.replace("\n", r"\n"), block=True))
     for title, folds in _sections(result, outline, _MARKDOWN_ROWS):

@@ -104,14 +104,18 @@ class Tally:
         return TensorDiff(
             name=pair.name,
             verdict=verdict,
-            relative_error=float(f"{error:.5g}") if math.isfinite(error) else None,
+            relative_error=(error and float(f"{error:.5g}")) if math.isfinite(error) else None,
             values_beyond=0 if verdict == "bytes" else self.beyond,
-            codes_differing=self.codes_differing / self.count if has_codes else None,
-            mean_steps=self.steps / (self.codes_differing or 1) if has_codes else None,
+            codes_differing=_ratio(self.codes_differing, self.count) if has_codes else None,
+            mean_steps=_ratio(self.steps, self.codes_differing) if has_codes else None,
             max_steps=self.max_steps if has_codes else None,
             scale_ratio=self.ratios if finite else None,
             first_mismatch=first,
         )
+
+
+def _ratio(part: int, whole: int) -> float:
+    return part / whole if part else 0.0
 
 
 class Tallies(list[Tally]):

@@ -199,6 +199,7 @@ def test_every_report_describes_the_mix(models, tmp_path):
     assert " match the recipe, " in screen
     for text in screen, *(path.read_text() for path in reports.values()):
         assert "torchao-nvfp4 for 12 weights in nvfp4" in text
+    assert "\n`A mix of recipes" in reports["markdown"].read_text()  # its names are no markup
     groups = json.loads(run("diff", *models, "--json").stdout)["explanations"][0]["groups"]
     assert {group["scheme"] for group in groups} == {
         "nvfp4",
