@@ -28,6 +28,9 @@ def test_the_official_reader_and_ours_find_each_tensor_where_the_layout_put_it(k
     layout = Layout(tensors)
     head, offsets = layout.header(), layout.offsets()
     data = head + bytes(i % 251 for i in range(sum(tensor.size for tensor in tensors)))
+    assert len(head) % 8 == 0
+    assert len(head) - len(head.rstrip(b" ")) < 8
+    assert layout.size == len(data)
     official = dict(safetensors.deserialize(data))
     assert {tensor.name: tensor.offset for tensor in read(data)} == offsets
     assert official.keys() == kinds.keys()

@@ -194,3 +194,17 @@ def test_a_whole_file_is_kept_though_a_later_one_has_failed_before_its_sync(
     assert convert(src, dst).resumed_bytes > 0
     convert(src, tmp_path / "clean")
     assert contents(dst) == contents(tmp_path / "clean")
+
+
+def test_tiny_and_large_weights_that_share_a_scale_give_the_same_bytes_on_any_threads(tmp_path):
+    rows = {"gate": 8, "up": 8, "down": 8}
+    tensors = {}
+    for expert in range(400):
+        for part, count in (rows | {"up": 4096} if expert % 50 == 7 else rows).items():
+            name = f"model.layers.0.mlp.experts.{expert}.{part}_proj.weight"
+            tensors[name] = gaussian(count, 128, seed=len(tensors))
+    src = save(tmp_path / "src", tensors, shards=3)
+    for threads in 1, 5:
+        convert(src, tmp_path / str(threads), scheme="nvfp4", threads=threads, max_memory="5MB")
+    assert contents(tmp_path / "1") == contents(tmp_path / "5")
+    assert diff(src, tmp_path / "5", threads=5).verdict == "bytes"
