@@ -183,7 +183,7 @@ def _unwrap(
 
 
 def _wrapper(path: str, module: Any, state: Mapping[str, torch.Tensor]) -> _Wrapper | None:
-    from peft.tuners import lora, trainable_tokens, tuners_utils
+    from peft.tuners import tuners_utils
     from peft.utils import other
 
     if isinstance(module, other.ModulesToSaveWrapper):
@@ -194,9 +194,14 @@ def _wrapper(path: str, module: Any, state: Mapping[str, torch.Tensor]) -> _Wrap
         return _Wrapper("token_adapter.")
     if isinstance(module, other.AuxiliaryTrainingWrapper):
         raise _refusal(path, f"a {type(module).__name__}")
-    if not isinstance(module, tuners_utils.BaseTunerLayer):
-        return None
-    layer: Any = module
+    is_tuner = isinstance(module, tuners_utils.BaseTunerLayer)
+    return _tuner(path, module, state) if is_tuner else None
+
+
+def _tuner(path: str, layer: Any, state: Mapping[str, torch.Tensor]) -> _Wrapper:
+    from peft.tuners import lora, trainable_tokens
+
+    module: object = layer
     if layer.merged and layer.disable_adapters:
         raise Fp8ConvertError(
             f"{path[:-1]} has an adapter that is merged but disabled. Call `unmerge_adapter()`."

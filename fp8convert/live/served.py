@@ -74,7 +74,7 @@ class Served(Destination):
             return stack
         module = scale.rpartition(".")[0]
         owners = module, module.rpartition(".")[0]
-        names = [f"{module}.weight", *(f"{one}.{k}.weight" for one in owners for k in _HOLDERS)]
+        names = [f"{module}.weight", *(f"{owner}.{k}.weight" for owner in owners for k in _HOLDERS)]
         return next((name for name in names if name in self.model.tensors), "")
 
     def _read(self, name: str) -> torch.Tensor:
@@ -106,7 +106,7 @@ class Served(Destination):
         if name not in model.tensors:
             if not fused:
                 raise self._unknown(name)
-            outputs = [self._parameter(one) for one in split_experts(tensor, fused)]
+            outputs = [self._parameter(expert) for expert in split_experts(tensor, fused)]
             if f"{fused.module}.{tensor.shape[0]}.{fused.parts[0]}.weight" in model.tensors:
                 raise Fp8ConvertError(
                     f"{name} has {tensor.shape[0]} experts, and {model.name} has more. Give all of "
@@ -138,8 +138,8 @@ class Served(Destination):
 
     def _unknown(self, name: str) -> Fp8ConvertError:
         refuse_megatron(name)
-        names = [one for one in self.model.tensors if not is_later_expert(one)]
-        nearest = "".join(f" The nearest is {one}." for one in get_close_matches(name, names, 1))
+        names = [known for known in self.model.tensors if not is_later_expert(known)]
+        nearest = "".join(f" The nearest is {near}." for near in get_close_matches(name, names, 1))
         return Fp8ConvertError(
             f"{self.model.name} has no {name}.{nearest} Give `like` the checkpoint of this model, "
             "or leave that tensor out."

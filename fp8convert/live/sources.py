@@ -95,19 +95,23 @@ def _tied(
     for name, source in ties.items():
         if name not in weights or source not in weights:
             continue
-        pair = weights[name], weights[source]
-        is_adapted = any(weight.updates or weight.tokens or weight.replaced for weight in pair)
-        may_differ = (is_adapted or pair[0].base is not pair[1].base) and not pair[0].base.is_meta
         is_served = served and served.has(names.renamed(name))
-        is_untied = rules.architecture.tied is False and is_served
-        if may_differ and not is_untied and not torch.equal(*map(_comparable, pair)):
-            how = " with PEFT's `ensure_weight_tying` and `autocast_adapter_dtype=False`"
-            raise Fp8ConvertError(
-                f"{name} differs from {source}, and an engine ties the two. Tie them in training"
-                f"{how * is_adapted}, or serve a model with `tie_word_embeddings` off."
-            )
+        if not (rules.architecture.tied is False and is_served):
+            _refuse_untied(name, source, weights)
         if not is_served:
             yield name
+
+
+def _refuse_untied(name: str, source: str, weights: Mapping[str, Adapted]) -> None:
+    pair = weights[name], weights[source]
+    is_adapted = any(weight.updates or weight.tokens or weight.replaced for weight in pair)
+    may_differ = (is_adapted or pair[0].base is not pair[1].base) and not pair[0].base.is_meta
+    if may_differ and not torch.equal(*map(_comparable, pair)):
+        how = " with PEFT's `ensure_weight_tying` and `autocast_adapter_dtype=False`"
+        raise Fp8ConvertError(
+            f"{name} differs from {source}, and an engine ties the two. Tie them in training"
+            f"{how if is_adapted else ''}, or serve a model with `tie_word_embeddings` off."
+        )
 
 
 def _comparable(weight: Adapted) -> torch.Tensor:

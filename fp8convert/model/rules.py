@@ -214,9 +214,9 @@ class Rules:
             return text.replace("{N}", str(layer)).replace("{layers+N}", str(layers + layer))
 
         names = (
-            replace_parts(module, filled(old), filled(one))
+            replace_parts(module, filled(old), filled(alias))
             for old, new in self._aliases.items()
-            for one in ([new] if isinstance(new, str) else new)
+            for alias in ([new] if isinstance(new, str) else new)
         )
         return [name for name in names if name != module]
 
@@ -304,7 +304,7 @@ def check_rules(rules: Document, label: str) -> Document:
     for number, group in enumerate(rules.get("groups", ()), 1):
         _check(group, _GROUP, f"group {number} of {label}")
     _check(rules.get("experts", {}), _EXPERTS, label)
-    for entry in (one for one in rules.get("also_skip", ()) if one.startswith("re:")):
+    for entry in (name for name in rules.get("also_skip", ()) if name.startswith("re:")):
         try:
             compiled(entry, entry[3:])
         except BadRegex as error:

@@ -142,23 +142,26 @@ def restored_parameters(
             )
 
 
-def cache_note(reference: Checkpoint, ours: str | None) -> list[Note]:
+def cache_note(reference: Checkpoint, cache: str | None) -> list[Note]:
     theirs = reference.quant_config.kv_cache if reference.quant_config else None
     if not theirs and any(map(KV_TENSOR.search, reference.tensors)):
         theirs = "static"
     text = f"{reference.name} has a {theirs} KV cache, and the output none; see --kv-cache."
-    return [Note(text, warning=True)] if theirs and not ours else []
+    return [Note(text, warning=True)] if theirs and not cache else []
 
 
-def config_like(theirs: Document, ours: Document, format: Format, same_set: bool) -> Document:
+def config_like(theirs: Document, written: Document, format: Format, same_set: bool) -> Document:
     """Copy the reference's `quantization_config`, changing what is not true of our output."""
-    cache = {key: value for key, value in ours.items() if key.startswith("kv_cache")}
+    cache = {key: value for key, value in written.items() if key.startswith("kv_cache")}
     config = {
         key: value
         for key, value in theirs.items()
-        if key in ours or not (key.startswith("kv_cache") or (key, value) == ("scale_fmt", "ue8m0"))
+        if key in written
+        or not (key.startswith("kv_cache") or (key, value) == ("scale_fmt", "ue8m0"))
     } | {key: value for key, value in cache.items() if value or key in theirs}
     if not same_set:
-        keys = [key for key in format.skip_keys if key in theirs or key in ours]
-        config |= dict.fromkeys(keys, ours[format.skip_keys[0]]) | format.retargeted(theirs, ours)
+        keys = [key for key in format.skip_keys if key in theirs or key in written]
+        config |= dict.fromkeys(keys, written[format.skip_keys[0]]) | format.retargeted(
+            theirs, written
+        )
     return config
