@@ -68,19 +68,21 @@ def takes(options: type) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        *own, _ = (signature := inspect.signature(function)).parameters.values()
+        *parameters, _ = (signature := inspect.signature(function)).parameters.values()
         for name, kind in options.__annotations__.items():
             default = _DEFAULTS.get(name, False if kind is bool else None)
-            own.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind))
-        signature = signature.replace(parameters=own)
+            parameters.append(
+                Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+            )
+        signature = signature.replace(parameters=parameters)
 
         @wraps(function)
         def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
             signature.bind(*arguments, **keywords)
-            ours = without_aliases(keywords, "activations" in options.__annotations__)
-            return cast(Callable[..., T], function)(*arguments, **ours)
+            given = without_aliases(keywords, "activations" in options.__annotations__)
+            return cast(Callable[..., T], function)(*arguments, **given)
 
-        checked.__annotations__ = {p.name: p.annotation for p in own}
+        checked.__annotations__ = {p.name: p.annotation for p in parameters}
         checked.__annotations__["return"] = signature.return_annotation
         listed = "\n".join(
             inspect.cleandoc(kind.__doc__ or "") for kind in (WeightOptions, Options)

@@ -146,7 +146,8 @@ def _state_of(source: str) -> object:
     with suppress(OSError):
         path = expand(source).resolve()
         files = sorted(path.iterdir()) if path.is_dir() else [path]
-        return tuple((one, (s := one.stat()).st_ino, s.st_size, s.st_ctime_ns) for one in files)
+        stats = {file: file.stat() for file in files}
+        return tuple((file, s.st_ino, s.st_size, s.st_ctime_ns) for file, s in stats.items())
     return None
 
 

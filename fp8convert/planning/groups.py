@@ -205,11 +205,11 @@ class Grouping:
         if reference.is_mix and (self.names_scheme or asked.rest.scale_dtype):
             return False
         rest, experts = self._rest_and_experts(self.scheme, self.experts)
-        ours = rest.scheme.plain, experts and experts.scheme.plain
+        asked_for = rest.scheme.plain, experts and experts.scheme.plain
         theirs = reference.model.scheme.plain, reference.experts and reference.experts.block
         dtypes = {SCALE_DTYPES[s.scale_dtype] for s in (rest.scheme, reference.model.scheme)}
         same_inputs = reference.has_inputs_like(static=self.activations == STATIC)
-        return ours == theirs and len(dtypes) == 1 and same_inputs
+        return asked_for == theirs and len(dtypes) == 1 and same_inputs
 
     def _groups_of_checkpoint(self, rest: WeightGroup) -> Iterator[WeightGroup]:
         if not (self.in_full and self._reference):
