@@ -1,5 +1,6 @@
 """Turn the options and the rules file into a `Request`, and check what needs no checkpoint."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
@@ -33,6 +34,7 @@ from fp8convert.storage.documents import Document
 from fp8convert.storage.sources import HUB_ID
 
 _LEAST_SHARD = 1000
+_OF_EXPERTS = re.compile(r"(?<![\w{,|(])experts(?![\w},|)])")
 Said = Mapping[str, Any]  # options without aliases, or a group of the rules
 
 
@@ -144,7 +146,9 @@ def _group_of(group: Document) -> Choice:
         raise Fp8ConvertError('It has no "scheme". Add one, such as block, nvfp4 or bf16.')
     is_unit = group.get("activations") == UNIT
     said = without_aliases(group | {"activations": DYNAMIC} if is_unit else group, True)
-    choice = replace(_choice_of(said), unit_scales=is_unit)
+    choice = _choice_of(said)
+    routed = bool(choice.patterns) and all(map(_OF_EXPERTS.search, choice.patterns))
+    choice = replace(choice, routed=routed, unit_scales=is_unit)
     Patterns(choice.patterns)
     if choice.scheme == BF16:
         if others := sorted(group.keys() - {"match", "scheme"}):

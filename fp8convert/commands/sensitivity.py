@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fp8convert.arguments import PathLike
-from fp8convert.commands.options import Options, one_of, parse_share, read_rules, takes
+from fp8convert.commands.options import Options, as_patterns, one_of, parse_share, read_rules, takes
 from fp8convert.commands.prepare import prepare
 from fp8convert.commands.sensitivity_files import SensitivityFiles
 from fp8convert.errors import Fp8ConvertError
@@ -24,7 +24,7 @@ from fp8convert.evaluate.results import SensitivityResult
 from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
 from fp8convert.formats.config import UNQUANTIZED
 from fp8convert.messages import Note, Progress, percent, some
-from fp8convert.planning.record import as_rules
+from fp8convert.planning.record import as_rules, with_patterns
 from fp8convert.planning.settings import Settings
 from fp8convert.quant.devices import parse_device
 
@@ -67,7 +67,9 @@ def sensitivity(
     one_of("--activation-scales", activation_scales, ["float", "ue8m0"])
     words = Text(text) if text else built_in(FOR_CALIBRATION)
     inputs = (src, text, *(value for name, value in options.items() if name in _PATHS.split()))
-    outputs = SensitivityFiles(write_rules, html, read_rules(options.get("rules")), inputs)
+    patterns = as_patterns(options.get("keep", ())), as_patterns(options.get("quantize", ()))
+    given = with_patterns(read_rules(options.get("rules")) or {}, *patterns)
+    outputs = SensitivityFiles(write_rules, html, given, inputs)
     outputs.check()
     check_installed()
     from fp8convert.evaluate import memory, models, ranking, windows

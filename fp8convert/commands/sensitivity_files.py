@@ -15,6 +15,7 @@ from fp8convert.evaluate.heat_map import TITLE, render_html
 from fp8convert.evaluate.results import SensitivityResult
 from fp8convert.messages import Note, some
 from fp8convert.model.rules import OF_THE_OUTPUT
+from fp8convert.planning.request import ALL_EXPERTS
 from fp8convert.storage.documents import Document, render_document
 
 
@@ -62,7 +63,10 @@ class SensitivityFiles:
         others = found.keys() - {"keep", *OF_THE_OUTPUT}
         has_keys = all(coming.get(key) == found[key] for key in others)
         has_kept = all(coming["keep"].get(why) == keep[why] for why in keep.keys() - {WHY})
-        has_groups = _patterns(found) <= _patterns(coming) | {"experts"}
+        has_groups = _patterns(found) <= _patterns(coming) | {
+            ALL_EXPERTS,
+            *coming.get("quantize", ()),
+        }
         return found if has_keys and has_kept and has_groups else None
 
 

@@ -68,7 +68,7 @@ def _targets(modules: Collection[str], others: Collection[str], rules: Rules) ->
     Where that would match one of `others` too, as in a prediction layer, give the full names.
     """
     has_all_experts = not any(map(_is_experts, others))
-    taken = set(map(_place_of, others))
+    taken = {_place_of(name) for module in others for name in _engines_names(module, rules)}
     targets, layers = set(), defaultdict[tuple[str, str], set[int]](set)
     for name in (name for module in modules for name in _engines_names(module, rules)):
         place = _place_of(name)

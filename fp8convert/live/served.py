@@ -207,7 +207,7 @@ def _groups_in(model: Checkpoint, settings: Settings) -> dict[str, WeightGroup]:
 
 def _by_rules(model: Checkpoint, settings: Settings) -> list[Decision]:
     """Return the decisions for the weights that the groups of the user's rules name."""
-    if not settings.request.in_rules.groups:
+    if not settings.choices:
         return []
     decisions = assign(settings, model.model_tensors())
     check_groups(decisions, settings)
@@ -232,19 +232,21 @@ def _of_schemes(
     model: Checkpoint, settings: Settings, groups: Mapping[str, WeightGroup]
 ) -> Iterator[str]:
     """Yield the options that contradict how the model stores a weight."""
-    has_dense = bool(model.linear_schemes[0])
+    request, has_dense = settings.request, bool(model.linear_schemes[0])
     for name in model.linears:
         group, stored = groups[precision_group(name)], model.schemes[name]
         if group is settings.rest and has_dense and experts_module(name):
             continue  # `scheme` says nothing of experts that have their own
-        if group.scheme.plain != stored.plain:
+        # The rules may leave the size of blocks to the shapes, and the scales to a recipe.
+        said = group.choice if group.choice.patterns else request.in_rules.rest
+        is_open = said.scheme and not (said.block or request.named_block)
+        if group.scheme.plain != stored.plain and not (is_open and said.scheme == stored.name):
             of_flags = "`experts`" if group is settings.experts else "`scheme` or `block`"
             yield "`rules`" if group.choice.patterns else of_flags
-        is_asked = group is settings.rest or group.choice.patterns
+        is_asked = said.recipe or said.scale_dtype if said.scheme else group is settings.rest
         if is_asked and SCALE_DTYPES[group.scheme.scale_dtype] != SCALE_DTYPES[stored.scale_dtype]:
             yield "`scale_dtype` or `recipe`"
     assert model.quant_config
-    request = settings.request
     if request.experts and not model.linear_schemes[1]:
         yield "`experts`"
     if (request.format or request.in_rules.format) not in (None, model.quant_config.format):

@@ -62,6 +62,8 @@ def unfinished_choices(folder: Path) -> Document | None:
 
 def _shown(part: Document, key: str) -> str:
     value = part.get(key, "not given")
+    if key == "rules" and key in part:
+        return f"a file with the digest {hashlib.sha256(repr(value).encode()).hexdigest()[:8]}"
     is_origin = key in ("like", "lora") and isinstance(value, dict)
     return "@".join(map(str, filter(None, value.values()))) if is_origin else str(value)
 

@@ -86,7 +86,7 @@ class Assigner:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._rules, request = settings, settings.rules, settings.request
         self._keep, self._quantize = Patterns(request.keep), Patterns(request.quantize)
-        self._choices = request.in_rules.groups
+        self._choices = settings.choices
         self._matchers = [Patterns(choice.patterns) for choice in self._choices]
         self._index = ByNumbers(
             (pattern, place)

@@ -127,6 +127,8 @@ def _instructions(facts: Facts) -> Iterator[str]:
     source = f"{origin.name}@{origin.revision}" if origin.revision else "SRC"
     command = shlex.join(["fp8convert", "convert", source, "DST", *facts.flags])
     yield from ("## Reproducing it", code(command.replace("\n", r"\n"), block=True))
+    if facts.settings.choices:
+        yield "`fp8convert.json` has the rules under `choices.rules`, and each module's recipe."
 
 
 def write_merged_card(source_card: bytes, base: Origin, adapter: Origin) -> bytes:
@@ -167,7 +169,12 @@ def _weights(facts: Facts) -> Iterator[str]:
         some = "" if all(group.calibrated for group in settings.used) else " of some groups"
         yield f"- **Activations**{some} have static scales, calibrated on {origin}."
     elif any(output.input_scale(name) for name in output.linears):
-        yield "- **Activations** of the routed experts are FP4, at an uncalibrated scale of 1."
+        which = (
+            "the"
+            if all(map(output.input_scale, filter(experts_module, output.linears)))
+            else "some"
+        )
+        yield f"- **Activations** of {which} routed experts are FP4, at an uncalibrated scale of 1."
 
 
 def _mix(output: Checkpoint) -> Iterator[str]:

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from fp8convert.engines.barring import barred, is_barred
 from fp8convert.engines.skip_list import write_skip_list
-from fp8convert.engines.targets import config_groups
+from fp8convert.engines.targets import HEAD, config_groups, is_head
 from fp8convert.formats import FORMATS
 from fp8convert.formats.checkpoint import Checkpoint
+from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
 from fp8convert.formats.config import (
     EXPERT_DTYPE,
     KEY,
@@ -103,6 +104,9 @@ def _like(
         for tensor, scheme in outputs
         if is_weight_matrix(tensor.name, tensor.shape)
     )
+    # To vLLM and SGLang the head is no `Linear`, whatever the reference's config takes it for.
+    if settings.format.name == COMPRESSED_TENSORS and any(map(is_head, reference.schemes)):
+        same_set &= HEAD in str((reference.quantization or {}).get("config_groups"))
     return like.config_like(reference.quantization or {}, quantization, settings.format, same_set)
 
 

@@ -15,7 +15,7 @@ from fp8convert.planning.like import reference_notes
 from fp8convert.planning.request import BF16, Choice, Request, Template
 from fp8convert.planning.settings import Settings, WeightGroup
 from fp8convert.planning.storing import General, as_stored, group_for
-from fp8convert.planning.templates import Followed, Templates
+from fp8convert.planning.templates import Templates
 from fp8convert.quant.dtypes import ScaleDtype
 from fp8convert.quant.recipes import DEFAULT_RECIPE, check_recipe_is_used, names_in_recipe
 from fp8convert.quant.schemes import BLOCK_FP8, SCALE_DTYPES, SCHEMES, Scheme, are_powers_of_two
@@ -118,11 +118,11 @@ class Grouping:
         has_powers = are_powers_of_two(self._followed.scales).all()
         # With no other option, --requantize converts to the default recipe.
         stays_float = self._asks_for_change and not (needs_powers or has_powers)
-        return self._float_recipe(self._followed) if stays_float else DEFAULT_RECIPE
-
-    def _float_recipe(self, source: Followed) -> str:
-        dtype = self._asked.rest.scale_dtype or source.rest.scale_dtype
-        return "float-bf16" if dtype is ScaleDtype.BF16 else "float"
+        return (
+            _float_recipe(said.scale_dtype or self._followed.rest.scale_dtype)
+            if stays_float
+            else DEFAULT_RECIPE
+        )
 
     @property
     def _asks_for_change(self) -> bool:
@@ -153,7 +153,7 @@ class Grouping:
 
     def _scheme_of(self, choice: Choice, rest: WeightGroup) -> tuple[Scheme, str | None]:
         """A group's blocks are its own, else those of --block, a checkpoint, or the rest."""
-        scheme, asked = choice.exact_scheme, self._asked.rest.block
+        scheme, asked = choice.exact_scheme, self._request.rest.block or self._asked.rest.block
         if not scheme and asked and asked.is_block:
             return asked, _AS_ASKED
         if not scheme:
@@ -181,13 +181,21 @@ class Grouping:
             if self._asked.experts if choice.routed else block and not resizes:
                 continue
             scheme, why = self._scheme_of(choice, rest)
-            dtype = choice.scale_dtype if self._reference else None
+            dtype = choice.scale_dtype if self._reference or self._asks_for_change else None
             was_static = choice.activations == STATIC or not followed.has_static_inputs
             static = self.activations == STATIC and was_static and has_static_form(scheme)
             general = General(self.recipe, self._asked.rest.scale_dtype, static, dtype)
-            recipe = self._recorded_recipe(choice) if self._reference else None
+            recipe = self._recorded_recipe(choice) if self._reference else self._kept_recipe(choice)
             open_choice = replace(choice, recipe=recipe, scale_dtype=None, activations=None)
             yield group_for(open_choice, scheme, why, general)
+
+    def _kept_recipe(self, choice: Choice) -> str | None:
+        """The recipe under which a group of the source keeps its kind of scales, if it is to."""
+        said = self._asked.rest
+        if said.recipe or said.scale_dtype or not self._asks_for_change:
+            return None
+        is_float = self.recipe != DEFAULT_RECIPE and choice.block and not choice.block.fixed_scales
+        return choice.recipe or (_float_recipe(choice.scale_dtype) if is_float else None)
 
     def _recorded_recipe(self, choice: Choice) -> str | None:
         """The recipe that a reference's manifest gives a group, unless --recipe leaves it out."""
@@ -228,6 +236,11 @@ class Grouping:
         takers = [group for group in named if not (group.choice.patterns and group.choice.recipe)]
         schemes = dict.fromkeys(group.scheme.name for group in (rest, routed, *takers) if group)
         check_recipe_is_used(self._asked.rest.recipe or DEFAULT_RECIPE, schemes)
+        size = self._request.rest.block
+        if size and size.name not in {
+            group.scheme.name for group in (rest, routed, *named) if group
+        }:
+            raise Fp8ConvertError(f"No group of the rules has blocks for --block {size}. Drop it.")
         return rest, routed, named
 
     def keeps_codes(self, *groups: WeightGroup | None) -> bool:
@@ -248,5 +261,9 @@ class Grouping:
         ):
             yield Note(
                 "The source's float scales become powers of two, which rounds each weight again. "
-                f"--recipe {self._float_recipe(source)} keeps them."
+                f"--recipe {_float_recipe(source.rest.scale_dtype)} keeps them."
             )
+
+
+def _float_recipe(dtype: ScaleDtype | None) -> str:
+    return "float-bf16" if dtype is ScaleDtype.BF16 else "float"

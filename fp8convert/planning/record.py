@@ -2,15 +2,16 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 
 from fp8convert.formats.config import STATIC
 from fp8convert.model.names import in_order, is_later_expert, precision_group
 from fp8convert.planning.assign import Decision
-from fp8convert.planning.request import BF16, UNIT, Choice, PlainOptions, Request
+from fp8convert.planning.request import ALL_EXPERTS, BF16, UNIT, Choice, PlainOptions, Request
 from fp8convert.planning.settings import Settings, StaticScales, WeightGroup
 from fp8convert.planning.templates import RECIPES_KEY
+from fp8convert.quant.recipes import DEFAULT_RECIPE, recipe_named
 from fp8convert.quant.schemes import Block
 from fp8convert.storage.documents import Document
 from fp8convert.storage.files import Origin
@@ -116,23 +117,39 @@ def _flags(choices: Document) -> Iterator[str]:
 
 def as_rules(settings: Settings) -> Document:
     """Return the user's rules with what the flags say of the weights, so that they need no flag."""
-    request, rules = settings.request, dict(settings.recorded_rules or {})
+    request = settings.request
+    rules = with_patterns(settings.recorded_rules or {}, request.keep, request.quantize)
     if request.engine:
         rules["engine"] = request.engine.name
     if request.format or request.for_peer or request.named_block:
         rules["format"] = settings.format.name
-    follows = settings.reference or settings.source
-    has_rest = request.rest.names_scheme or request.in_rules.rest.scheme or not follows
-    if request.rest == Choice() and not request.experts:
-        return rules
-    named, groups = {id(group.choice): group for group in settings.named}, []
-    for choice in request.in_rules.groups:
-        groups.append({"match": list(choice.patterns)} | _as_rule(named.get(id(choice)), request))
-    if request.experts:
-        groups.append({"match": ["experts"]} | _as_rule(settings.experts, request))
-    if has_rest:
-        groups.append(_as_rule(None if settings.keeps_rest else settings.rest, request))
+    has_flags = request.rest != Choice() or request.experts
+    groups = list(_groups_as_rules(settings)) if has_flags else []
     return rules | {"groups": groups} if groups else rules
+
+
+def with_patterns(rules: Document, keep: Sequence[str], quantize: Sequence[str]) -> Document:
+    """Add the patterns of --keep and --quantize."""
+    rules, kept = dict(rules), rules.get("keep", {})
+    if keep:
+        kept = kept if isinstance(kept, dict) else {"kept by your rules": kept}
+        rules["keep"] = kept | {"named by --keep": list(keep)}
+    if quantize:
+        rules["quantize"] = list(dict.fromkeys([*rules.get("quantize", ()), *quantize]))
+    return rules
+
+
+def _groups_as_rules(settings: Settings) -> Iterator[Document]:
+    request, follows = settings.request, settings.reference or settings.source
+    named = {id(group.choice): group for group in settings.named}
+    for choice in settings.choices:
+        yield {"match": list(choice.patterns)} | _as_rule(named.get(id(choice)), request)
+    if request.experts or (settings.experts and not follows):
+        yield {"match": [ALL_EXPERTS]} | _as_rule(settings.experts, request)
+    if settings.keeps_rest and request.quantize:
+        yield {"match": list(request.quantize)} | _as_rule(settings.rest, request)
+    if request.rest.names_scheme or request.in_rules.rest.scheme or not follows:
+        yield _as_rule(None if settings.keeps_rest else settings.rest, request)
 
 
 def _as_rule(group: WeightGroup | None, request: Request) -> Document:
@@ -142,7 +159,8 @@ def _as_rule(group: WeightGroup | None, request: Request) -> Document:
     rule = {
         "scheme": group.scheme.name,
         "block": group.scheme.is_block and group.why and group.label,
-        "recipe": group.recipe.name,
+        "recipe": group.recipe != recipe_named(DEFAULT_RECIPE, group.scheme.name)
+        and group.recipe.name,
         "scale_dtype": has_dtype and str(group.recipe.arithmetic.scale_dtype),
         "activations": group.has_input_scales and (STATIC if group.calibrated else UNIT),
     }

@@ -17,6 +17,7 @@ from fp8convert.quant.schemes import SCHEMES, Scheme, scheme_in_name
 from fp8convert.storage.documents import Document
 
 BF16 = "bf16"  # as a scheme: not quantized
+ALL_EXPERTS = "experts"  # the pattern for all routed experts
 UNIT = "unit"  # as the activations of NVFP4 experts in a rules file: FP4, at a scale of 1
 # By layer, then `k` or `v`: the largest magnitude over 448, for the layer or for each KV head.
 KvScales = Mapping[int, Mapping[str, tuple[float, ...]]]
@@ -125,6 +126,11 @@ class Choice:
         """The scheme that it names, or that its block or its recipe implies."""
         implied = self.block.name if self.block else scheme_in_name(self.recipe or DEFAULT_RECIPE)
         return self.scheme or implied
+
+    @property
+    def has_all_experts(self) -> bool:
+        """Whether --experts would say the same of the same weights, and so replaces it."""
+        return self.routed and self.patterns in ((), (ALL_EXPERTS,))
 
     @property
     def names_scheme(self) -> bool:

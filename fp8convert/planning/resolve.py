@@ -60,26 +60,47 @@ def resolve_groups(request: Request, templates: Templates, rules: Rules) -> Sett
 
 def check_request(request: Request) -> None:
     """Raise if its schemes, recipes and dtypes do not go together, whatever the model."""
-    grouping = Grouping(request, _over(request, request.in_rules), Templates())
+    grouping = Grouping(request, _with_rules(request), Templates())
     grouping.groups(grouping.scheme, grouping.experts)
 
 
-def _is_other_scheme(strong: Template, weak: Template) -> bool:
-    names = strong.rest.scheme_name, weak.rest.scheme_name
-    return all(names) and names[0] != names[1]
+def _with_rules(request: Request) -> Template:
+    """Only another scheme sets the file's last group aside. The other flags adjust it."""
+    flags, last = request.rest, request.in_rules.rest
+    named = flags.scheme or (flags.block and not flags.block.is_block and flags.block.name)
+    if named and named != last.scheme:
+        last = Choice()
+    if flags.recipe and last.recipe:  # the flag's comes first, if its scheme has it
+        flags = replace(flags, recipe=f"{flags.recipe}+{last.recipe}")
+    if last.scheme not in (None, "block") and flags.block and flags.block.is_block:
+        flags = replace(flags, block=None)  # it is for the other groups
+    return _over(replace(request, rest=flags), replace(request.in_rules, rest=last))
+
+
+def _with_served(asked: Template, served: ServedConfig, by_rules: bool) -> Template | None:
+    """Return None if another scheme shows that the config is a base's, left over."""
+    if by_rules:  # they say all of the schemes, so the config gives only the format
+        has = {choice.scheme for choice in (served.rest, served.experts, *served.groups) if choice}
+        wanted = {choice.scheme for choice in (asked.rest, *asked.groups)} - {BF16}
+        return _over(asked, Template(format=served.format)) if wanted <= has else None
+    if asked.rest.scheme_name not in (None, served.rest.scheme):
+        return None
+    if asked.rest.scale_dtype:  # the config's recipe is a guess, which that may not fit
+        served = replace(served, rest=replace(served.rest, recipe=None))
+    return _over(asked, served)
 
 
 def _over(strong: Template, weak: Template) -> Template:
-    """Fill in what `strong` leaves open. Another scheme sets aside all that `weak` says of it."""
-    first, second = strong.rest, Choice() if _is_other_scheme(strong, weak) else weak.rest
-    is_config = isinstance(weak, ServedConfig)  # whose recipe is a guess that a dtype may not fit
+    """Fill in what `strong` leaves open."""
+    first, second = strong.rest, weak.rest
+    groups = (group for group in weak.groups if not (strong.experts and group.has_all_experts))
     return Template(
-        groups=strong.groups + tuple(g for g in weak.groups if not (g.routed and strong.experts)),
+        groups=(*strong.groups, *groups),
         experts=strong.experts or weak.experts,
         rest=Choice(
             scheme=first.scheme or second.scheme,
             block=first.block or second.block,
-            recipe=first.recipe or (None if first.scale_dtype and is_config else second.recipe),
+            recipe=first.recipe or second.recipe,
             scale_dtype=first.scale_dtype or second.scale_dtype,
             activations=first.activations or second.activations,
         ),
@@ -95,11 +116,10 @@ class _Resolver:
         self.request, self.shapes, self.rules = request, shapes, shapes.rules
         self.reference, self.source = templates.reference, templates.source
         self.followed = self.reference or self.source
-        asked, served = _over(request, request.in_rules), templates.served
-        # Another scheme shows that the config is not the served one, but a base's, left over.
-        self.served = None if served and _is_other_scheme(asked, served) else served
-        if self.served:
-            asked = _over(asked, self.served)
+        asked, self.served = _with_rules(request), None
+        by_rules = bool(request.in_rules.rest.scheme and not request.rest.scheme)
+        if templates.served and (filled := _with_served(asked, templates.served, by_rules)):
+            asked, self.served = filled, templates.served
         self.asked = _over(asked, begun) if begun else asked
         self.grouping = Grouping(request, self.asked, templates)
 
@@ -197,7 +217,8 @@ class _Resolver:
                 text = f"--format {GPT_OSS} is gpt-oss's own. Drop it for this family."
                 raise Fp8ConvertError(text)
             return False
-        said = [choice.exact_scheme for choice in ([experts] if experts else self.grouping.said)]
+        groups = [group for group in self.grouping.said if group.routed] or self.grouping.said
+        said = [choice.exact_scheme for choice in ([experts] if experts else groups)]
         is_asked = said or GPT_OSS in (forced, preferred)
         is_mxfp4 = set(said or [scheme]) == {MXFP4}
         return (
@@ -214,7 +235,11 @@ class _Resolver:
             notes.append(Note(f"The experts are {name}, as in this family's releases."))
         forced, preferred = self._formats(scheme)
         if self._is_gpt_oss(scheme, experts):
-            forced, keeps_rest = GPT_OSS, True
+            # A rules file that gives the rest another scheme is refused, and not cut down.
+            forced, keeps_rest = (
+                GPT_OSS,
+                self.request.in_rules.rest.scheme in (None, BF16, MXFP4.name),
+            )
             experts = experts or (None if self.grouping.said else experts_in(MXFP4.name))
             text = (
                 f"The format is {GPT_OSS}, gpt-oss's own, in which all but the experts stay bf16."
@@ -230,6 +255,7 @@ class _Resolver:
             rules=self.rules,
             format=FORMATS[forced or preferred or COMPRESSED_TENSORS],
             reader=self.reader,
+            choices=tuple(choice for choice in self.asked.groups if choice.patterns),
             named=tuple(named),
             experts=routed,
             rest=rest,
@@ -252,14 +278,14 @@ class _Resolver:
     def _in_a_format(self, scheme: Scheme) -> tuple[Settings, list[target.Use]]:
         """Choose the format, by the weights that are quantized in the likeliest one."""
         draft, (forced, preferred) = self.draft(scheme), self._formats(scheme)
-        is_gpt_oss = draft.format.name == GPT_OSS and draft.keeps_rest
+        is_gpt_oss = self._is_gpt_oss(scheme, draft.experts.choice if draft.experts else None)
         formats = target.Formats(draft, GPT_OSS if is_gpt_oss else forced, preferred)
         settings = with_layouts(replace(draft, format=FORMATS[formats.likeliest()]))
         tensors = self.shapes.tensors
         decisions = None if tensors is None else Assigner(settings).distinct(tensors)[0]
         uses = target.uses_in(settings, decisions)
         # `check_selection` names any other weight, which gpt-oss's format cannot hold.
-        held = [use for use in uses if use.routed or not is_gpt_oss]
+        held = [use for use in uses if use.routed or not is_gpt_oss] or uses
         format, notes = (settings.format.name, []) if settings.in_full else formats.choose(held)
         used, notes = _in_use(settings, uses), [*settings.notes, *notes]
         return replace(settings, format=FORMATS[format], used=used, notes=tuple(notes)), uses

@@ -12,7 +12,7 @@ from fp8convert.formats.config import DYNAMIC, KEY, STATIC
 from fp8convert.formats.vendors import GPT_OSS
 from fp8convert.messages import Note, some
 from fp8convert.model.names import experts_module, fused_module, in_order, module_of
-from fp8convert.model.patterns import check_patterns
+from fp8convert.model.patterns import check_patterns, unmatched
 from fp8convert.model.rules import Role
 from fp8convert.planning.assign import CONV1D, UNREACHED, By, Decision
 from fp8convert.planning.request import BF16, UNIT, Choice
@@ -84,7 +84,7 @@ def _check_experts(decisions: Sequence[Decision], settings: Settings, label: str
 
 def check_groups(decisions: Sequence[Decision], settings: Settings) -> None:
     """Refuse a group of the rules that changes nothing: a typo would go unseen."""
-    if not (choices := settings.request.in_rules.groups):
+    if not settings.choices:
         return
     names = [d.tensor.name for d in decisions if len(d.tensor.shape) > 1]
     names += set(filter(None, map(fused_module, names)))
@@ -92,7 +92,8 @@ def check_groups(decisions: Sequence[Decision], settings: Settings) -> None:
     for decision in decisions:
         members[id(decision.choice)].append(decision)
     is_tied = settings.rules.architecture.tied or not any(map(is_head, names))
-    for number, choice in enumerate(choices, 1):
+    for choice in settings.choices:
+        number = settings.request.in_rules.groups.index(choice) + 1
         subject, has_head = f"Group {number} of the rules", any(HEAD in p for p in choice.patterns)
         if has_head and is_tied and choice.scheme != BF16:
             raise Fp8ConvertError(
@@ -103,6 +104,20 @@ def check_groups(decisions: Sequence[Decision], settings: Settings) -> None:
         check_patterns(f"{subject}: {verb}", choice.patterns, names, "weight")
         if cause := _why_idle(choice, members[id(choice)]):
             raise Fp8ConvertError(f"{subject} would change nothing, since {cause}.")
+        _refuse_idle_patterns(subject, choice, decisions)
+
+
+def _refuse_idle_patterns(subject: str, choice: Choice, decisions: Sequence[Decision]) -> None:
+    """Refuse one pattern of several, if it matches only what no group would quantize."""
+    if choice.scheme == BF16 or len(choice.patterns) < 2:
+        return
+    names = [d.tensor.name for d in decisions if d.quantize or d.by > By.RULE]
+    names += set(filter(None, map(fused_module, names)))
+    for pattern in unmatched(choice.patterns, names):
+        raise Fp8ConvertError(
+            f"{subject}: '{pattern}' matches only weights that stay as they are. Remove it, or "
+            'name them under "quantize" too.'
+        )
 
 
 def _refuse_dense_unit_scales(decisions: Iterable[Decision]) -> None:
@@ -150,6 +165,8 @@ def _remark_on(decision: Decision) -> tuple[str, bool] | None:
         return f"These quantized weights become bf16, since {why}: {{}}.", True
     if decision.follows:
         return "Engines fuse modules that you named with others, so these follow: {}.", False
+    if decision.kind.own and role is Role.LINEAR and by == By.RULE and not decision.group:
+        return f"Your rules' quantize names these, but {why}: {{}}.", True
     if decision.unsupported or (by == By.FIXED and role is Role.FUSED_EXPERTS):
         return f"Experts stay as they are, since {why}: {{}}.", True
     if by == By.RULE and role is Role.UNKNOWN:

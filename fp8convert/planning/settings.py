@@ -72,6 +72,7 @@ class Settings:
     rules: Rules
     format: Format
     reader: Audience
+    choices: tuple[Choice, ...]  # the groups of the rules file, those in bf16 too
     named: tuple[WeightGroup, ...]  # by the user's rules, and then by a checkpoint or a config
     experts: WeightGroup | None
     rest: WeightGroup

@@ -27,6 +27,7 @@ from fp8convert.messages import Note, listed
 from fp8convert.model.names import rows_must_be_on_grid
 from fp8convert.model.weights import Parameter
 from fp8convert.planning.assign import Decision
+from fp8convert.planning.request import ALL_EXPERTS
 from fp8convert.planning.settings import Settings, WeightGroup
 from fp8convert.quant.dtypes import ScaleDtype
 from fp8convert.quant.schemes import BLOCK_128, CHANNEL, WHOLE, Block, Scheme
@@ -53,7 +54,8 @@ def uses_in(settings: Settings, decisions: Sequence[Decision] | None) -> list[Us
     weights = defaultdict[tuple[WeightGroup, bool], list[Linear]](list)
     if decisions is None:
         weights.update({(group, group.choice.routed): [] for group in settings.named})
-        if not (experts or settings.keeps_rest) and rest.layout != "keep":
+        has_own = experts or any(choice.patterns == (ALL_EXPERTS,) for choice in settings.choices)
+        if not (has_own or settings.keeps_rest) and rest.layout != "keep":
             weights[rest, True] = []
     tables = settings.source.own_tables if settings.source else ()
     for decision in decisions or ():
@@ -241,7 +243,7 @@ class Formats:
         return f"{subject} {self._described(uses)} {where}"
 
     def _described(self, uses: Sequence[Use]) -> str:
-        names = list(dict.fromkeys(use.group.scheme.name for use in uses))
+        names = list(dict.fromkeys(use.group.label for use in uses))
         experts, has_dense = self._settings.experts, not all(use.routed for use in uses)
         if self._settings.named and len(names) > 1:
             text, experts = f"a mix of {listed(names, 'and')}", None

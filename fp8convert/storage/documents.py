@@ -23,14 +23,13 @@ def parse_document(data: bytes, label: str, *, typed: bool = False) -> Document:
 
     If a user `typed` the file, refuse a key with two values. Else the last wins, as in loaders.
     """
+    step = "Correct it." if typed else "Fix it, or download it again."
     try:
         document = json.loads(data, object_pairs_hook=partial(_unique, label) if typed else None)
     except (ValueError, RecursionError) as error:
-        raise BrokenCheckpoint(
-            f"{label} is not valid JSON ({error}). Fix it, or download it again."
-        ) from error
+        raise BrokenCheckpoint(f"{label} is not valid JSON ({error}). {step}") from error
     if not isinstance(document, dict):
-        raise BrokenCheckpoint(f"{label} is not a JSON object. Fix it, or download it again.")
+        raise BrokenCheckpoint(f"{label} is not a JSON object. {step}")
     level: list[Any] = [document]
     for _ in range(_MAX_NESTING):
         children = (node.values() if isinstance(node, dict) else node for node in level)

@@ -9,7 +9,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fp8convert
-from tests.checkpoints import assert_refused, contents, load, quantization_of, raw, read_json
+from tests.checkpoints import (
+    assert_refused,
+    contents,
+    edited,
+    load,
+    quantization_of,
+    raw,
+    read_json,
+)
 from tests.cli.process import run
 from tests.live.streams import assert_same
 from tests.models import add_tokenizer, tiny_model
@@ -183,6 +191,8 @@ def test_flags_fill_in_what_a_group_leaves_open(sources):
         {"scheme": "nvfp4", "recipe": "modelopt", "format": "modelopt"},
         {"experts": "nvfp4", "recipe": "float", "engine": "vllm"},
         {"scheme": "bf16", "experts": "block", "block": "64", "scale_dtype": "bf16"},
+        {"scheme": "channel", "quantize": "lm_head", "keep": "o_proj"},
+        {"scheme": "bf16", "experts": "channel", "quantize": "o_proj", "engine": "vllm"},
         {"recipe": "float", "rules": rules_of([{"match": "o_proj", "scheme": "channel"}])},
     ],
 )
@@ -191,7 +201,100 @@ def test_the_rules_that_sensitivity_writes_need_no_flag(sources, tmp_path, flags
     fp8convert.sensitivity(source, max_tokens=16, budget=0, write_rules=path, **flags)
     fp8convert.convert(source, tmp_path / "by-file", rules=path)
     fp8convert.convert(source, tmp_path / "by-flags", **flags)
+    fp8convert.convert(source, tmp_path / "by-both", **flags | {"rules": path})
     assert model_files(tmp_path / "by-file") == model_files(tmp_path / "by-flags")
+    assert model_files(tmp_path / "by-both") == model_files(tmp_path / "by-flags")
+    fp8convert.sensitivity(source, max_tokens=16, budget=0, write_rules=path, **flags)
+
+
+@pytest.mark.parametrize(
+    ("last", "flags", "schemes", "recipe"),
+    [
+        ({"scheme": "bf16"}, {"recipe": "modelopt-nvfp4"}, ("nvfp4",), "modelopt-nvfp4"),
+        (
+            {"scheme": "channel", "recipe": "float"},
+            {"recipe": "modelopt-nvfp4"},
+            ("nvfp4", "channel"),
+            "float+modelopt-nvfp4",
+        ),
+        (
+            {"scheme": "channel", "recipe": "float"},
+            {"recipe": "deepgemm"},
+            ("nvfp4", "channel"),
+            "deepgemm+search-nvfp4",
+        ),
+    ],
+)
+def test_a_recipe_leaves_the_last_group_its_scheme(sources, last, flags, schemes, recipe):
+    rules = rules_of([{"match": "mlp", "scheme": "nvfp4"}, last])
+    plan = fp8convert.plan(sources["qwen3"], rules=rules, **flags)
+    assert (plan.schemes, plan.recipe) == (schemes, recipe)
+
+
+def test_a_block_size_is_only_for_the_groups_in_blocks(sources, dst):
+    rules = rules_of([{"match": "self_attn", "scheme": "block"}, {"scheme": "nvfp4"}])
+    assert fp8convert.plan(sources["qwen3"], rules=rules, block="64").schemes == ("nvfp4", "64x64")
+    rules = rules_of([{"scheme": "nvfp4"}])
+    assert_refused(
+        sources["qwen3"], dst, "No group of the rules has blocks", rules=rules, block="64"
+    )
+
+
+def test_requantizing_keeps_each_groups_kind_of_scales(sources, dst):
+    groups = [
+        {"match": "self_attn", "scheme": "channel", "recipe": "float"},
+        {"scheme": "block", "recipe": "qwen"},
+    ]
+    fp8convert.convert(sources["qwen3"], mix := dst.parent / "mix", rules=rules_of(groups))
+    (mix / "fp8convert.json").unlink()  # as another tool's would be
+    fp8convert.convert(mix, dst, requantize=True, engine="vllm")
+    assert model_files(dst) == model_files(mix)
+
+
+@pytest.mark.parametrize(
+    ("family", "groups", "format"),
+    [
+        ("qwen3", [{"match": "self_attn", "scheme": "channel"}, {"scheme": "nvfp4"}], "modelopt"),
+        ("qwen3_moe", [{"match": "experts", "scheme": "mxfp4"}], "fp8"),
+        (
+            "qwen3",
+            [
+                {"match": "layers.0", "scheme": "block", "block": 64, "recipe": "float"},
+                {"match": "mlp", "scheme": "block", "recipe": "qwen"},
+                {"scheme": "channel"},
+            ],
+            "compressed-tensors",
+        ),
+    ],
+)
+def test_a_stream_takes_the_rules_that_made_the_served_model(sources, dst, family, groups, format):
+    source, rules = sources[family], rules_of(groups)
+    fp8convert.convert(source, dst, rules=rules, format=format)
+    config = read_json(dst / "config.json")
+    assert_same(fp8convert.quantize_named(load(source), config, rules=rules), dst)
+    assert_same(fp8convert.quantize_named(load(source), like=dst, rules=rules), dst)
+
+
+@pytest.mark.parametrize("other", [{"scheme": "channel"}, {"match": "o_proj", "scheme": "channel"}])
+def test_gpt_oss_has_mxfp4_experts_alone(tmp_path, dst, other):
+    tiny_model("gpt_oss").save_pretrained(source := tmp_path / "source")
+    experts = {"match": "experts", "scheme": "mxfp4"}
+    assert_refused(source, dst, "holds only quantized experts", rules={"groups": [experts, other]})
+    fp8convert.convert(source, dst, rules={"groups": [experts]})
+    config = read_json(source / "config.json")
+    assert_same(fp8convert.quantize_named(load(source), config, rules={"groups": [experts]}), dst)
+
+
+def test_a_prediction_layer_can_have_its_own_scheme(sources, tmp_path):
+    def add_layer(tensors, _):
+        layer = {n: t.clone() for n, t in tensors.items() if n.startswith("model.layers.0.")}
+        tensors.update({name.replace("model.", "mtp."): t for name, t in layer.items()})
+
+    tiny_model("qwen3_next").save_pretrained(tmp_path / "plain")
+    source = edited(tmp_path / "plain", tmp_path / "source", add_layer)
+    groups = [{"match": "mtp", "scheme": "channel"}, {"scheme": "nvfp4"}]
+    plan = fp8convert.plan(source, rules=rules_of(groups))
+    assert {t.scheme for t in plan.tensors if t.name.startswith("mtp.")} == {None, "channel"}
 
 
 def test_a_wildcard_takes_no_head_router_or_embedding(sources):
@@ -225,6 +328,7 @@ def test_fused_modules_follow_the_first_group_that_names_one(sources):
         ([{"match": "embed_tokens", "scheme": "channel"}], "stays as it is: an embedding"),
         ([{"match": "*", "scheme": "nvfp4"}, {"match": "mlp", "scheme": "mx"}], "earlier groups"),
         ([{"match": "mlp", "scheme": "nvfp4", "activations": "unit"}], "for routed experts"),
+        ([{"match": ["embed_tokens", "mlp"], "scheme": "nvfp4"}], "only weights that stay"),
         ([{"scheme": "bf16"}], "quantizes nothing"),
     ],
 )
@@ -235,6 +339,16 @@ def test_a_group_that_cannot_be_meant_is_refused(sources, dst, groups, message):
 def test_a_format_that_cannot_hold_a_mix_is_refused_by_name(sources, dst):
     message = "in the fp8 format: its config has one scheme for all weights"
     assert_refused(sources["qwen3"], dst, message, rules=rules_of(DENSE, format="fp8"))
+
+
+def test_like_names_a_head_that_its_reference_does_not(sources, dst):
+    def unname(_, config):
+        config["quantization_config"]["config_groups"]["group_0"]["targets"] = ["Linear"]
+
+    source, named = sources["qwen3"], dst.parent / "named"
+    fp8convert.convert(source, named, scheme="channel", quantize="lm_head")
+    fp8convert.convert(source, dst, like=edited(named, dst.parent / "unnamed", unname))
+    assert quantization_of(dst) == quantization_of(named)
 
 
 def test_a_tied_head_is_refused(src, dst):

@@ -63,6 +63,25 @@ def test_vllm_loads_every_value_of_nvfp4_fp8_and_bf16(ask, engine, family, model
 
 
 @pytest.mark.parametrize("engine", ["vllm"])
+def test_a_layer_keeps_its_scheme_beside_a_prediction_layer_of_its_number(ask, engine, models, dst):
+    """Its targets then have the decoder's prefix, which the engine renames."""
+
+    def add_layer(tensors, _):
+        first = "model.language_model.layers.0."
+        layer = {name: t.clone() for name, t in tensors.items() if name.startswith(first)}
+        assert layer
+        tensors.update({name.replace(first, "mtp.layers.0."): t for name, t in layer.items()})
+
+    plain = source_of("qwen3_5_moe", models)
+    source = edited(plain, dst.parent / "source", add_layer)
+    shutil.copytree(plain, source, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*"))
+    rows = {"scheme": "channel"}
+    groups = [{"match": "mtp", **rows}, {"match": "experts", "scheme": "nvfp4"}, rows]
+    convert(source, dst, rules={"engine": engine, "groups": groups})
+    assert faults_in(ask, plain, dst) == [None]
+
+
+@pytest.mark.parametrize("engine", ["vllm"])
 def test_a_mixture_with_a_quantized_head_gives_its_sources_logits(ask, engine, models, dst):
     convert(source := source_of("qwen3_moe", models), dst, rules=fp4_mix("qwen3_moe", CT, HEAD))
     assert error_in(ask, dst, source) < RIGHT
