@@ -61,17 +61,18 @@ def quantized_output(
 
 def _quantization(units: Sequence[Unit], settings: Settings, notes: list[Note]) -> Document:
     format, reference = settings.format, settings.reference
-    quantized = [unit.output.tensor.name for unit in units if unit.output.scheme]
-    kept = [unit.output.tensor for unit in units if not unit.output.scheme]
+    kept, quantized, modules = [], [], {}
+    for unit in units:
+        name = unit.output.tensor.name
+        if not unit.output.scheme:
+            kept.append(unit.output.tensor)
+        elif not is_later_expert(name):  # a config names a layer's experts as one
+            quantized.append(name)
+            group = unit.group or settings.group_of(name)
+            modules[experts_module(name) or module_of(name)] = group.scheme, group.activations
     skipped = write_skip_list(kept, quantized, settings.rules, format.name)
     cache, cache_notes = kv_cache.output_kv_cache(settings)
     notes += [*cache_notes, *(like.cache_note(reference, cache) if reference else ())]
-    modules = {}
-    for unit in units:
-        name = unit.output.tensor.name
-        if unit.output.scheme and not is_later_expert(name):
-            group = unit.group or settings.group_of(name)
-            modules[experts_module(name) or module_of(name)] = group.scheme, group.activations
     groups = config_groups(modules, settings.rules)
     return format.write(QuantConfig(format.name, groups, _has_powers(settings), skipped, cache))
 

@@ -7,7 +7,7 @@ thread opens outputs ahead of the pool and finishes them behind it, so no worker
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +27,7 @@ from fp8convert.stream.strips import strips_of, tiling_of
 
 _OPEN_TASKS = 8
 _OPEN_FILES = 2  # a stretch ends once it reads more
+_WAKE_SECONDS = 0.5
 _LEAST_ADVANCE = 1 << 16  # bytes; reporting each tiny strip would slow it down
 
 _Spans = dict[str, list[Span]]  # the coming reads of each file
@@ -83,6 +84,9 @@ class Executor:
     def _finish(
         self, task: Task, sink: Sink | None, futures: list[Future[bool]], handles: ExitStack
     ) -> None:
+        # Python misses a signal that comes just before it blocks, until it next wakes.
+        while wait(futures, timeout=_WAKE_SECONDS).not_done:
+            pass
         # A whole file is finished even if a later one has failed, so that a resume keeps it.
         whole = [future.result() for future in futures]
         if not all(whole):

@@ -48,7 +48,7 @@ def test_linears_are_quantized_and_the_rest_is_kept_and_listed():
 
 def test_a_tied_head_is_listed_unless_the_head_is_quantized():
     assert "lm_head" in skip_list(plan_for(decoder_shapes()))
-    plan = plan_for(decoder_shapes() | matrices("lm_head"), quantize=("lm_head",))
+    plan = plan_for(decoder_shapes() | matrices("lm_head"), quantize=("lm_head",), format="fp8")
     assert "lm_head" in quantized(plan) - set(skip_list(plan))
     assert "engines may not load them" in warnings_of(plan)
 
