@@ -67,9 +67,9 @@ def _is_compiled(kernel: Kernel) -> bool:
 
 
 def _reference() -> Backend:
-    from fp8convert.quant.devices import open_reference  # which imports this module
+    from fp8convert.quant.reference import ReferenceBackend  # which imports torch
 
-    return open_reference()
+    return ReferenceBackend()
 
 
 def packed_job(
