@@ -9,8 +9,12 @@ inputs:
     description: Likewise.
     required: true
   level:
-    description: What passes. One of bytes, values, close, or structure for a fine-tune.
-    default: bytes
+    description: >-
+      What passes. One of bytes, values, calibrated, close, or structure for a fine-tune.
+      By default bytes, or calibrated if a side is.
+  calibrated:
+    description: If true, another tool calibrated a side's weights, and its files do not say so.
+    default: "false"
   max-error:
     description: Fail if a tensor's relative error is above this share, such as 5%.
   strict:
@@ -43,6 +47,7 @@ runs:
         A: ${{ inputs.a }}
         B: ${{ inputs.b }}
         LEVEL: ${{ inputs.level }}
+        CALIBRATED: ${{ inputs.calibrated }}
         MAX_ERROR: ${{ inputs.max-error }}
         STRICT: ${{ inputs.strict }}
         SOURCE: ${{ inputs.source }}
@@ -55,7 +60,12 @@ runs:
           false | "") strict= ;;
           *) echo "error: The input strict must be true or false." >&2; exit 2 ;;
         esac
-        "$RUNNER_TEMP/fp8convert/bin/fp8convert" diff "--level=$LEVEL" $strict \
+        case "$CALIBRATED" in
+          true) calibrated=--calibrated ;;
+          false | "") calibrated= ;;
+          *) echo "error: The input calibrated must be true or false." >&2; exit 2 ;;
+        esac
+        "$RUNNER_TEMP/fp8convert/bin/fp8convert" diff ${LEVEL:+"--level=$LEVEL"} $strict $calibrated \
           ${MAX_ERROR:+"--max-error=$MAX_ERROR"} \
           ${SOURCE:+"--source=$SOURCE"} ${RECIPE:+"--recipe=$RECIPE"} \
           ${ONLY:+"--only=$ONLY"} ${SAMPLE:+"--sample=$SAMPLE"} \

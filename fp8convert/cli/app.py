@@ -125,6 +125,7 @@ _CHECKPOINT = {"checkpoint": _argument("DIR", f"The FP8 model. {_PLACES}")}
 _SOURCE = {"source": _value("SRC", "The bf16 or FP8 model that the weights were converted from.")}
 _PUBLIC = {"public": _switch("Make a new repo public.", _FILES)}
 _STRICT = {"strict": _switch("Fail on warnings, and on what was not checked.")}
+_CALIBRATED = {"calibrated": _switch("Another tool calibrated the weights: use a looser bound.")}
 _TP = {"tp": _value("N", "A tensor-parallel size to check.", kind=int)}
 _MODEL_DEVICE = {"device": _value("NAME", "cpu, cuda, cuda:N or auto.", _RUN, "cpu")}
 _ACTIVATION_SCALES = {"activation_scales": _value(
@@ -148,10 +149,10 @@ COMMANDS: dict[str, tuple[str, Flags]] = {
     "diff": ("Compare two checkpoints. If one is the other's source, find the recipe.", {
         "a": _argument("A", _PLACES),
         "b": _argument("B", _PLACES),
-        "level": _value("NAME", "What passes: bytes, values, close, or structure for a fine-tune.",
-                        default="bytes"),
+        "level": _value("NAME", "What passes: bytes, values, calibrated, close, or structure for a "
+                        "fine-tune.", None, "bytes, or calibrated if a side is"),
         "max_error": _value("SHARE", "Fail if a tensor's relative error is above, say, 5%."),
-        **_STRICT, **_SOURCE, **_AS_TRAINED,
+        **_STRICT, **_SOURCE, **_CALIBRATED, **_AS_TRAINED,
         "recipe": _value("NAME", "The recipe that must reproduce the FP8 side."),
         "only": _value("PATTERN", "Compare only these. A glob, or re:REGEX.", kind=list[str]),
         "sample": _value("N", "Compare only N tensors, and parts of large ones.", kind=int),
@@ -163,7 +164,7 @@ COMMANDS: dict[str, tuple[str, Flags]] = {
         **_READING,
     }),
     "verify": ("Check any FP8 checkpoint's files, shapes, scales, codes and config.", {
-        **_CHECKPOINT, **_SOURCE, **_AS_TRAINED, **_ENGINE, **_TP,
+        **_CHECKPOINT, **_SOURCE, **_CALIBRATED, **_AS_TRAINED, **_ENGINE, **_TP,
         "load": _value("ENGINE", "Ask the installed transformers or vllm. Reads headers only."),
         "python": _value("PATH", "The Python that has that engine.", None, "this one"),
         **_STRICT, **_RULES, **_READING,

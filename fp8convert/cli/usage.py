@@ -26,7 +26,7 @@ _WORDS = {
     "device": ("auto", "cpu", "cuda"),
     "format": ("fp8", "compressed-tensors", "modelopt"),
     "kv_cache": ("dynamic", "static"),
-    "level": ("bytes", "values", "close", "structure"),
+    "level": ("bytes", "values", "calibrated", "close", "structure"),
     "load": ("transformers", "vllm"),
     "scale_dtype": ("fp32", "bf16", "e8m0"),
 }

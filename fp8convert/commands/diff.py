@@ -10,6 +10,8 @@ from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import with_adapter
 from fp8convert.commands.diff_sides import read_sides
 from fp8convert.commands.options import as_patterns, one_of, parse_share, read_rules
+from fp8convert.compare.calibration_bound import NOT_CHECKED
+from fp8convert.compare.calibration_marks import BY_MANIFEST, who_says_calibrated
 from fp8convert.compare.checks import Finding, check_structure, unknown_in_config
 from fp8convert.compare.configs import Change, Effect
 from fp8convert.compare.explanations import Input, explanation_of
@@ -41,7 +43,8 @@ def diff(
     a: PathLike,
     b: PathLike,
     *,
-    level: str = "bytes",
+    level: str | None = None,
+    calibrated: bool = False,
     max_error: float | str | None = None,
     strict: bool = False,
     source: PathLike | None = None,
@@ -64,7 +67,9 @@ def diff(
 
     Args:
         a, b: Each a folder, a .safetensors file, or a Hub id with an optional `@revision`.
-        level: What passes: `bytes`, `values`, `close`, or `structure` for a fine-tune.
+        level: What passes: `bytes`, `values`, `close`, or `structure` for a fine-tune. By default
+            `bytes`, or `calibrated` if a side is.
+        calibrated: Another tool calibrated a side's weights, and its files do not say so.
         max_error: Fail if a tensor's relative error is above this, such as `0.05` or `"5%"`.
         strict: Fail on a warning too, and if anything was not compared.
         source: The model behind two quantized ones, to find the recipe of each.
@@ -79,7 +84,8 @@ def diff(
     """
     report = Progress(progress)
     limits, own_rules = parse_limits(threads, max_memory), read_rules(rules)
-    one_of("--level", str(level), (*LEVELS[:-1], "structure"))
+    if level is not None:
+        one_of("--level", str(level), (*LEVELS[:-1], "structure"))
     if sample is not None and sample < 1:
         raise Fp8ConvertError(f"--sample is {sample}. Give the number of tensors, 1 or more.")
     limit = parse_share("--max-error", max_error)
@@ -109,7 +115,10 @@ def diff(
     # These come first, while memory holds no more than the headers.
     scales = [check_static_scales(m, files, only) if m.quantized else [] for m in models[:2]]
     comparison = partial(Comparison, files=files, limits=limits, report=report)
-    run = _Diff(first, second, base, comparison, level, limit, only, sample, seed, recipe)
+    calibrated = calibrated or level == "calibrated"
+    run = _Diff(
+        first, second, base, comparison, level, calibrated, limit, only, sample, seed, recipe
+    )
     run.compare_weights(merged=inputs[trained] if lora is not None else None)
     run.check_loading(scales)
     result = run.result(run.compare_side_files(), strict, report)
@@ -125,7 +134,8 @@ class _Diff:
     second: Input
     base: Input | None  # --source
     comparison: Callable[[Pairing], Comparison]
-    level: str
+    level: str | None  # until the sides are paired, if it was not given
+    calibrated: bool  # as the user says
     max_error: float | None
     only: Sequence[str]
     sample: int | None
@@ -135,6 +145,7 @@ class _Diff:
     source: Input | None = None  # the side that the other was converted from
     scope: str = ""  # says in the summary which tensors were compared
     size: int = 0  # their bytes
+    hint: str | None = None  # that a side may be calibrated, though nothing says so
     tensors: list[TensorDiff] = field(default_factory=list)
     structure: list[Difference] = field(default_factory=list)
     anomalies: dict[Difference, str] = field(default_factory=dict)  # with each one's severity
@@ -146,6 +157,7 @@ class _Diff:
         """`merged` is the input that --lora was merged into."""
         first, second = self.first, self.second
         self.source, pairing = self._pair_sides(merged)
+        self.level = self.level or ("calibrated" if pairing.calibrated else "bytes")
         if self.recipe and not (self.base or self.source):
             raise Fp8ConvertError(
                 "--recipe needs a quantized model and its source. Give those, or add --source."
@@ -165,9 +177,10 @@ class _Diff:
                 pairing, self.source, second if self.source is first else first
             )
         else:
-            self.tensors = self._summarize(
-                pairs, self.comparison(pairing).run(pairs), first, second
-            )
+            tallies = self.comparison(pairing).run(pairs)
+            self.tensors = self._summarize(pairs, tallies, first, second)
+            if self.level != "structure" and not self.base:
+                self.hint = self.comparison(pairing).calibration_hint(pairs, tallies)
             self.structure += config_differences(first.model, second.model)
         if self.base:
             self._trace(self.base, first)
@@ -185,7 +198,8 @@ class _Diff:
         first, second = self.first, self.second
 
         def paired(source: Input | None) -> Pairing:
-            return pair_up(first.model, second.model, self.only, source and source.model)
+            model = source and source.model
+            return pair_up(first.model, second.model, self.only, model, calibrated=self.calibrated)
 
         if bool(first.model.quantized) != bool(second.model.quantized):
             origin = second if first.model.quantized else first
@@ -198,6 +212,10 @@ class _Diff:
             recorded = other.model.listing.recorded or {}
             if recorded.get("requantize") and recorded != base.model.listing.recorded:
                 pairing = paired(base)
+                if who_says_calibrated(other.model) == BY_MANIFEST:  # so no recipe can confirm it
+                    if "requantize" not in (base.model.listing.recorded or {}):
+                        return base, pairing
+                    continue
                 fits = Search(self.comparison(pairing)).sample(pairing.all_pairs)
                 if fits and all(fit.recipes for fit in fits):
                     return base, pairing
@@ -230,7 +248,12 @@ class _Diff:
         tallies, fits = search.run(pairs)
         unpaired = any(pair.b.scheme and not pair.a for pair in pairing.all_pairs)
         in_part = bool(self.scope or model.faults or unpaired)
-        self.explanations.append(explanation_of(search, fits, source, side, in_part))
+        clause = None
+        if said := who_says_calibrated(model, self.calibrated):
+            clause = f"it is calibrated, as {said} says"
+        elif hint := self.comparison(pairing).calibration_hint(pairs, tallies):
+            self.hint, clause = hint, "it is calibrated, or from a slightly different model"
+        self.explanations.append(explanation_of(search, fits, source, side, in_part, clause))
         return self._summarize(pairs, tallies, source, side)
 
     def _summarize(
@@ -239,18 +262,24 @@ class _Diff:
         for place, side in ("a", a), ("b", b):
             for found in check_scales(pairs, tallies, place):
                 self.anomalies[in_side(side, "magnitude", found)] = found.severity
-        return list(map(Tally.summary, tallies, pairs))
+        tensors = list(map(Tally.summary, tallies, pairs))
+        is_loose = self.level != "structure" and any(t.verdict == "calibrated" for t in tensors)
+        if is_loose and NOT_CHECKED not in self.unchecked:
+            self.unchecked.append(NOT_CHECKED)
+        return tensors
 
     def _trace(self, base: Input, side: Input) -> None:
         """Explain a side by --source, and report the first sign that it was not made from that."""
         labels = "the source", side.letter
-        pairing = pair_up(base.model, side.model, self.only, base.model, labels)
+        pairing = pair_up(base.model, side.model, self.only, base.model, labels, self.calibrated)
         tensors = self._explain(pairing, base, side)
         findings = check_structure(pairing.differences, side.model)
         signs = [found.text for found in findings if found.severity == "error"]
         # Another tool's arithmetic may be unknown, while ours must be reproduced.
         recorded = side.model.listing.recorded
-        allowed = LEVELS[:1] if recorded and "requantize" not in recorded else LEVELS[:-1]
+        allowed: Sequence[str] = LEVELS[:-1]
+        if recorded and "requantize" not in recorded:
+            allowed = ("bytes", "values", "calibrated") if pairing.calibrated else ("bytes",)
         signs += (f"{t.name} differs." for t in tensors if t.verdict not in allowed)
         changes, _ = changes_beside_weights(
             base.model, side.model, base.model, large=not self.scope
@@ -291,6 +320,7 @@ class _Diff:
 
     def result(self, effects: set[Effect], strict: bool, report: Progress) -> DiffResult:
         tensors, structure, level, limit = self.tensors, self.structure, self.level, self.max_error
+        assert level
         source = self.source and self.source.model
         summary = summary_of(tensors, structure, effects, self.scope, level, source)
         if limit is None:
@@ -301,6 +331,8 @@ class _Diff:
             )
         found: list[Difference | TensorDiff] = [*structure, *tensors]
         failed = not tensors or any(fails_at(level, item, limit) for item in found)
+        if failed and self.hint:
+            summary += f" {self.hint} If a method such as GPTQ made them, add --calibrated."
         is_other_model = max(effects, default=Effect.REMARK) >= Effect.PART
         return DiffResult(
             ok=not (failed or (strict and (self.warnings or self.unchecked))),

@@ -8,7 +8,7 @@ from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import with_adapter
 from fp8convert.commands.options import parse_sizes, read_rules
 from fp8convert.commands.sources import read_source
-from fp8convert.compare import checks, engine_checks
+from fp8convert.compare import calibration_bound, checks, engine_checks
 from fp8convert.compare.checks import Finding, finding
 from fp8convert.compare.engine_checks import LoadResult
 from fp8convert.compare.pairs import SOURCE_LABELS, Pairing, alone, pair_up
@@ -48,6 +48,7 @@ def verify(
     checkpoint: PathLike,
     *,
     source: PathLike | None = None,
+    calibrated: bool = False,
     lora: PathLike | None = None,
     config_from: PathLike | None = None,
     engine: str | None = None,
@@ -67,6 +68,8 @@ def verify(
         checkpoint: A folder, a .safetensors file, or a Hub id with an optional `@revision`.
         source: The model that it was converted from. Every value, the config and the tokenizer
             are checked against it.
+        calibrated: Another tool calibrated its weights, and its files do not say so. They are then
+            held to a looser bound.
         lora, config_from: As in `convert`, for `source`.
         engine: An engine that must load it.
         tp: A tensor-parallel size at which it must load.
@@ -86,8 +89,8 @@ def verify(
         left_out, source_rules = recorded_leave_out(checked), own_rules or recorded_rules(checked)
         listing = read_source(source, download, config_from, left_out, rules=source_rules)
         sources.append(files.add(with_adapter(listing, lora, download, own_rules)))
-    elif lora is not None or config_from:
-        flag = "--config-from" if lora is None else "--lora"
+    elif lora is not None or config_from or calibrated:
+        flag = "--calibrated" if calibrated else "--config-from" if lora is None else "--lora"
         raise Fp8ConvertError(f"{flag} applies to --source. Add that.")
 
     found, unchecked, engines = list[Finding](), list[str](), list[EngineVerdict]()
@@ -115,12 +118,14 @@ def verify(
             found += refused
         if base or not loader:
             pairing = (
-                pair_up(base, model, source=base, labels=SOURCE_LABELS) if base else alone(model)
+                pair_up(base, model, (), base, SOURCE_LABELS, calibrated) if base else alone(model)
             )
             found += _against_source(pairing, unchecked)
             pairs = pairing.all_pairs
-            tallies = Comparison(pairing, files, limits, report, scan=True).run(pairs)
-            found += [*check_values(pairs, tallies), *check_static_scales(model, files)]
+            found += _check_weights(
+                Comparison(pairing, files, limits, report, scan=True), unchecked
+            )
+            found += check_static_scales(model, files)
         else:
             found += check_static_scales(model)
             unchecked.append("the values, since --load reads them only with --source")
@@ -150,6 +155,14 @@ def _against_source(pairing: Pairing, unchecked: list[str]) -> Iterator[Finding]
     yield from checks.check_structure(pairing.differences, pairing.b)
     for part in open_stops(source.listing.account, source.listing.leave_out):
         yield finding("source_part", part.describe(), error=False)
+
+
+def _check_weights(comparison: Comparison, unchecked: list[str]) -> Iterator[Finding]:
+    pairs = comparison.pairing.all_pairs
+    tallies = comparison.run(pairs)
+    if any(tally.calibrated and tally.beyond for tally in tallies):
+        unchecked.append(calibration_bound.NOT_CHECKED)
+    return check_values(pairs, tallies, comparison.calibration_hint(pairs, tallies))
 
 
 def _refuse_mistakes(

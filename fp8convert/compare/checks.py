@@ -135,6 +135,10 @@ _CHECKS = {
         "The model loads, but does not match the source.",
         "Check that --source is the right model; if it is, convert it again.",
     ),
+    "calibrated": (
+        "The model loads. It is either calibrated, or made from a slightly different model.",
+        "If a method such as GPTQ made it from this source, add --calibrated.",
+    ),
 }
 
 

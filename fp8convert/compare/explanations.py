@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
+from fp8convert.compare.calibration_marks import BY_MANIFEST, who_says_calibrated
 from fp8convert.compare.pairs import pair_up, was_rounded
 from fp8convert.compare.passes import Comparison
 from fp8convert.compare.recipe_search import Fit, Search
@@ -39,6 +40,9 @@ class Input(NamedTuple):
 
 def identify(files: JoinedFiles, base: Checkpoint, reference: Checkpoint) -> tuple[str, str]:
     """Return the reference's recipe, and a phrase that says how it was found."""
+    said, recorded = who_says_calibrated(reference), reference.listing.recorded or {}
+    if said == BY_MANIFEST and "recipe" in recorded:
+        return recorded["recipe"], "as its manifest records; no recipe gives its calibrated codes"
     pairing = pair_up(base, reference, source=base)
     search = Search(Comparison(pairing, files, parse_limits(None, None), Progress(False)))
     fits = search.sample([] if base.quantized else pairing.pairs)
@@ -49,6 +53,11 @@ def identify(files: JoinedFiles, base: Checkpoint, reference: Checkpoint) -> tup
         raise Fp8ConvertError(
             f"{reference.name} was made with several recipes: {_listed(fits)}. Drop --like-base "
             "if fp8convert made it, or give each group its recipe with --rules."
+        )
+    if said:
+        raise Fp8ConvertError(
+            f"No recipe gives {reference.name}: it is calibrated, as {said} says. Drop "
+            "--like-base: --like alone follows its format, and --calibrate calibrates the output."
         )
     nearest = f" The nearest is {name}." if (name := _nearest(search, fits)) else ""
     raise Fp8ConvertError(
@@ -95,12 +104,23 @@ def _listed(fits: Sequence[Fit]) -> str:
 
 
 def explanation_of(
-    search: Search, fits: Sequence[Fit], source: Input, side: Input, partial: bool
+    search: Search,
+    fits: Sequence[Fit],
+    source: Input,
+    side: Input,
+    partial: bool,
+    calibrated: str | None,
 ) -> Explanation:
-    """`partial` says that some of the side's weights were not compared."""
+    """`partial` says that some of the side's weights were not compared.
+
+    `calibrated` is a clause that says so of the side, and then no recipe is called the nearest.
+    """
+    if calibrated and not search.pinned and not all(fit.recipes for fit in fits):
+        text = f"No recipe gives the bytes of {side.letter}: {calibrated}."
+        return Explanation(side=side.key, text=text)
     groups = tuple(map(_group_of, fits)) if fits[1:] else ()
     if not (fits and all(fit.recipes for fit in fits)):
-        nearest = _nearest(search, fits)
+        nearest = None if calibrated else _nearest(search, fits)
         text = _why_unexplained(search, fits, source, side, nearest)
         return Explanation(side=side.key, nearest=nearest, text=text, groups=groups)
 

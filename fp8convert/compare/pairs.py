@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from fp8convert.compare.calibration_marks import who_says_calibrated
 from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint, is_of_activations
 from fp8convert.model.names import INPUT_EMBEDDING, OLD_BUFFER, scale_groups
 from fp8convert.model.patterns import Patterns, check_patterns
@@ -75,6 +76,7 @@ class Pairing:
     pairs: list[Pair]  # that --only selects, in the file order of A
     differences: list[Difference]  # likewise
     all_pairs: list[Pair]  # one for each weight of B, whether A has it or not
+    calibrated: bool = False  # a side other than the source is, so the looser bound applies
 
     @cached_property
     def scale_groups(self) -> dict[str, tuple[Stored, ...]]:
@@ -121,8 +123,12 @@ def pair_up(
     only: Sequence[str] = (),
     source: Checkpoint | None = None,
     labels: tuple[str, str] = ("A", "B"),
+    calibrated: bool = False,
 ) -> Pairing:
-    """If one side is the other's `source`, differences in quantization are not reported."""
+    """If one side is the other's `source`, differences in quantization are not reported.
+
+    `calibrated` is the user's word; a checkpoint may also say so itself.
+    """
     split = all(model.can_split_experts() for model in (a, b) if model is not source)
     in_a, in_b = _weights_of(a, b, split), _weights_of(b, a, split)
     _add_tied_head(in_a, in_b, a)
@@ -148,7 +154,8 @@ def pair_up(
         names = _selected(only, in_a, in_b, [*a.faults, *b.faults])
         pairs = [pair for pair in pairs if pair.name in names]
         found = [difference for difference in found if difference.tensor in names]
-    return Pairing(first, second, bool(source), pairs, found, all_pairs)
+    loose = any(who_says_calibrated(model, calibrated) for model in (a, b) if model is not source)
+    return Pairing(first, second, bool(source), pairs, found, all_pairs, loose)
 
 
 def _weights_of(model: Checkpoint, other: Checkpoint, split: bool) -> dict[str, Stored]:

@@ -5,8 +5,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
+from fp8convert.compare.calibration_marks import is_plain_conversion
 from fp8convert.compare.candidates import Candidates
-from fp8convert.compare.pairs import Pair, Pairing, Stored, is_flat, kernel_dtype, weight_of
+from fp8convert.compare.pairs import (
+    Pair,
+    Pairing,
+    Stored,
+    is_flat,
+    kernel_dtype,
+    sampled,
+    weight_of,
+)
 from fp8convert.compare.tallies import Tallies, Tally
 from fp8convert.compare.tiles import compare_tiles
 from fp8convert.messages import Progress
@@ -20,6 +29,8 @@ from fp8convert.stream.executor import Requirements, Task, open_machine
 from fp8convert.stream.jobs import can_keep_codes
 from fp8convert.stream.peaks import GroupPeaks, SharedAmax, with_amax
 from fp8convert.stream.recode import in_dtype
+
+_SAMPLE = 16, 1 << 18  # tensors, and weights of each, that show whether a model looks calibrated
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,25 @@ class Comparison:
             for at, tally in zip(again, thorough.run([pairs[at] for at in again]), strict=True):
                 tallies[at] = tally
         return tallies
+
+    def calibration_hint(self, pairs: Sequence[Pair], tallies: Sequence[Tally]) -> str | None:
+        """Say so if many weights failed, and a sample passes the bound for calibrated ones."""
+        pairing = self.pairing
+        sides = [pairing.b] if pairing.from_source else [pairing.a, pairing.b]
+        if pairing.calibrated or all(map(is_plain_conversion, sides)):
+            return None
+        far = [pair for pair, tally in zip(pairs, tallies, strict=True) if tally.beyond]
+        count = sum(bool(pair.b.scheme) for pair in pairs)
+        if len(far) < max(count / 10, 2) or not all(pair.b.scheme for pair in far):
+            return None
+        trial = replace(self, pairing=replace(pairing, calibrated=True), report=Progress(False))
+        picked = [pair.band(0, _SAMPLE[1]) for pair in sampled(far, _SAMPLE[0], 0)]
+        if any(tally.verdict == "different" for tally in trial.run(picked)):
+            return None
+        return (
+            f"{len(far):,} of {count:,} quantized weights differ by more than rounding, in the way "
+            "that calibrated ones do."
+        )
 
     def _files_of(self, pairs: Sequence[Pair]) -> list[str]:
         weights = [side for pair in pairs for side in (pair.a, pair.b) if side]

@@ -28,11 +28,13 @@ COLUMNS = (
 _WORDS = {
     "bytes": "with the same bytes",
     "values": "with the same values",
+    "calibrated": "calibrated",
     "close": "close",
     "different": "different",
 }
 _FAULTS = {  # of one tensor, and of many
     "values": ("has the same values in other bytes", "have the same values in other bytes"),
+    "calibrated": ("differs by calibration", "differ by calibration"),
     "close": ("differs by rounding", "differ by rounding"),
     "different": ("differs by more than rounding", "differ by more than rounding"),
 }
@@ -141,6 +143,11 @@ class Outline:
         if limit is not None and error > limit:
             return f"{tensor.name} differs by {percent(error)}."
         singular, plural = _FAULTS[tensor.verdict]
+        if tensor.verdict == "different" and self._result.level == "calibrated":
+            singular, plural = (
+                "is beyond what calibration explains",
+                "are beyond what calibration explains",
+            )
         if (count := self._verdicts[tensor.verdict]) == 1:
             size = f" Its relative error is {percent(error)}." if error else ""
             return f"{tensor.name} {singular}.{size}"

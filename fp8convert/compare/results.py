@@ -20,6 +20,7 @@ _BEST_VERDICTS = {
 _CLAIMS = {
     "bytes": "have the same bytes",
     "values": "have the same values, in other bytes",
+    "calibrated": "are as close as calibration allows",
     "close": "are close",
     "different": "are different",
 }
@@ -49,7 +50,7 @@ class Explanation:
 class DiffResult:
     ok: bool  # it passes at `level`, within `max_error`
     level: str
-    verdict: str  # bytes, values, close or different
+    verdict: str  # bytes, values, calibrated, close or different
     summary: str
     a: str
     b: str
@@ -74,6 +75,8 @@ def fails_at(level: str, item: Difference | TensorDiff, max_error: float | None 
     if isinstance(item, Difference):
         if level == "structure" or item.kind == "recipe":
             return True
+        if level == "calibrated":  # it loosens the bound on codes and scales, and nothing else
+            level = "bytes"
     elif item.verdict != "bytes" or max_error is not None:
         error = item.relative_error
         if error is None or (max_error is not None and error > max_error):  # NaN always fails
@@ -109,7 +112,7 @@ def summary_of(
         verdict, others = "bytes", _other_parts(of_weights, effects)
     else:  # the verdict then covers the structure too
         verdict, others = worst_verdict(tensors, of_weights), _other_parts((), effects)
-    if level == "structure" and not structure and verdict in ("close", "different"):
+    if level == "structure" and not structure and verdict in ("calibrated", "close", "different"):
         claim = "A and B have the same structure"
     else:
         claim = _claim(verdict, source, of_tensors=bool(others))
@@ -118,7 +121,8 @@ def summary_of(
         sentences.append(f"A and B differ in {' and in '.join(others)}.")
     if any(found.kind == "source" for found in structure):
         sentences.append("--source is not the model behind both.")
-    if (source and source.quantized) or (level == "structure" and verdict != "bytes"):
+    has_drift = verdict == "calibrated" or (level == "structure" and verdict != "bytes")
+    if has_drift or (source and source.quantized):
         sentences += _drift(tensors)
     return " ".join(sentences)
 

@@ -12,7 +12,7 @@ from fp8convert.compare.inspections import NOTHING, Inspection, Place, Places, e
 from fp8convert.compare.pairs import Pair, is_flat
 from fp8convert.stream.buffers import Tile
 
-LEVELS = ("bytes", "values", "close", "different")  # the best first
+LEVELS = ("bytes", "values", "calibrated", "close", "different")  # the best first
 # With scales far too large, each value can be within half a step while the tensor is noise.
 # Correct recipes lie 2.7% from the source and up to 5% from each other.
 _MOST_RELATIVE_ERROR = 0.1
@@ -24,7 +24,7 @@ _SUMMED = "count", "error", "norm", "beyond", "codes_differing", "steps"
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TensorDiff:
     name: str
-    verdict: str  # bytes, values, close or different
+    verdict: str  # bytes, values, calibrated, close or different
     relative_error: float | None  # of B against A; None if it is not a number
     values_beyond: int  # further apart than rounding allows
     codes_differing: float | None  # the share; None unless both sides have codes
@@ -38,6 +38,7 @@ class TensorDiff:
 class Tally:
     count: int = 0
     has_fp4: bool = False
+    calibrated: bool = False  # the bound for calibrated weights applies, and not rounding's
     error: float = 0
     norm: float = 0
     beyond: int = 0
@@ -47,7 +48,8 @@ class Tally:
     max_steps: int = 0
     ratios: tuple[float, float] | None = None
     skipped: bool = False  # some tiles were equal, and `norm` leaves them out
-    firsts: Places = field(default_factory=lambda: NOTHING.faults)  # bytes, code, values or beyond
+    # Its keys are bytes, code, values, beyond and uncalibrated.
+    firsts: Places = field(default_factory=lambda: NOTHING.faults)
     recipes: frozenset[str] = frozenset()  # the candidates that make B from A
     misses: Mapping[str, int] | None = None  # how many codes and scales each other one gets wrong
     a: Inspection = NOTHING
@@ -93,12 +95,16 @@ class Tally:
             return "values"
         judged = self.norm > self.count * _LEAST_JUDGED_RMS**2
         noise = judged and self.relative_error > self.most_error
+        if self.calibrated:
+            return "different" if "uncalibrated" in self.firsts or noise else "calibrated"
         return "different" if self.beyond or noise else "close"
 
     def summary(self, pair: Pair) -> TensorDiff:
         verdict, error, has_codes, first = self.verdict, self.relative_error, self.has_codes, None
         if verdict != "bytes":
-            kind = next(filter(self.firsts.get, ("beyond", "code", "values", "bytes")))
+            kind = next(
+                filter(self.firsts.get, ("uncalibrated", "beyond", "code", "values", "bytes"))
+            )
             first = position(self.firsts[kind], pair)
         finite = self.ratios and all(map(math.isfinite, self.ratios))
         return TensorDiff(

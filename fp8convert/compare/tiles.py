@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fp8convert.compare.calibration_bound import beyond_calibration
 from fp8convert.compare.inspections import Places, inspect, place_of
 from fp8convert.compare.pairs import Pairing, kernel_dtype
 from fp8convert.compare.tallies import Tally
@@ -14,7 +15,7 @@ from fp8convert.model.rules import Role
 from fp8convert.model.weights import WeightData
 from fp8convert.quant.cpu import same_bytes
 from fp8convert.quant.devices import open_cpu
-from fp8convert.quant.dtypes import Bits, Dtype
+from fp8convert.quant.dtypes import Bits, Dtype, Floats
 from fp8convert.quant.measure import Side, measurer
 from fp8convert.stream.recode import floats_of, side_of
 
@@ -38,6 +39,7 @@ def compare_tiles(
     quantized = bool(b.weight.scheme or (a and a.weight.scheme))
     if a:
         tally.has_fp4 = a.weight.values.packed or b.weight.values.packed
+        tally.calibrated = pairing.calibrated and quantized
         _compare_bytes(expected or a, b, tally, from_source)
         tally.skipped = skip_equal and not (tally.firsts or (from_source and quantized))
         if not tally.skipped:
@@ -79,6 +81,16 @@ def _measure(a: WeightData, b: WeightData, tally: Tally, pairing: Pairing) -> No
     tally.error, tally.norm, tally.beyond = found.error, found.norm, found.beyond
     places = _places(found.first_differing, found.first_beyond, cols)
     tally.firsts = {**tally.firsts, **places} if tally.firsts else places
+    scheme = b.weight.scheme or a.weight.scheme
+    if tally.calibrated and tally.beyond and scheme:
+        with np.errstate(all="ignore"):
+            values = _widened(a, a_dtype), _widened(b, b_dtype)
+            faults = beyond_calibration(*values, scheme.block, tally.has_fp4)
+        tally.firsts = {**tally.firsts, **faults}
+
+
+def _widened(data: WeightData, dtype: Dtype) -> Floats:
+    return dtype.widen(floats_of(data, dtype, open_cpu()))
 
 
 @lru_cache(maxsize=64)  # nearly every tile's are the same, and each weight's tally keeps them

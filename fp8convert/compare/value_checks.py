@@ -24,14 +24,21 @@ _BAD_VALUES = {
 }
 
 
-def check_values(pairs: Sequence[Pair], tallies: Sequence[Tally]) -> Iterator[Finding]:
-    """Check B's values by themselves, and against A's as its source."""
+def check_values(
+    pairs: Sequence[Pair], tallies: Sequence[Tally], hint: str | None = None
+) -> Iterator[Finding]:
+    """Check B's values by themselves, and against A's as its source.
+
+    A `hint` that B is calibrated stands for all the weights that are beyond rounding.
+    """
+    if hint:
+        yield finding("calibrated", hint)
     for pair, tally in zip(pairs, tallies, strict=True):
         for fault, claim in _BAD_VALUES.items():
             if fault in tally.b.faults:
                 text = f"{pair.name} {claim} at {list(position(tally.b.faults[fault], pair))}."
                 yield finding(fault, text, pair.name, claim=claim)
-        if pair.a and tally.firsts:
+        if pair.a and tally.firsts and not (hint and pair.b.scheme and tally.beyond):
             yield from _against_source(pair, tally)
     yield from check_scales(pairs, tallies, "b")
 
@@ -42,6 +49,13 @@ def _against_source(pair: Pair, tally: Tally) -> Iterator[Finding]:
     if kept and tally.verdict != "bytes":
         claim = "was kept, but differs from the source's"
         figures = f" at {list(position(tally.firsts['bytes'], pair))}"
+    elif tally.calibrated and tally.beyond:
+        if tally.verdict != "different":
+            return
+        claim = "is further from the source than calibration explains"
+        figures = f": {tally.relative_error:.1%} in all"
+        if place := tally.firsts.get("uncalibrated"):
+            figures += f", with a wrong scale or other weights at {list(position(place, pair))}"
     elif tally.beyond:
         claim = "is further from the source than rounding allows"
         first = list(position(tally.firsts["beyond"], pair))

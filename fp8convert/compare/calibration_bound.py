@@ -1,0 +1,71 @@
+"""The bound for calibrated weights, which lets noise pass and finds what is not noise.
+
+Calibration moves a weight by several steps, but by the errors of other weights, so the change says
+little about the weight itself. A wrong scale changes weights in proportion to themselves, and so do
+misplaced ones: they take all of the right ones away. So the bound is on the slope of the change
+against the weight, in each run of 16, each row, each block and the whole tile.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fp8convert.compare.inspections import Places, place_of
+from fp8convert.quant.dtypes import Floats
+from fp8convert.quant.schemes import WHOLE, Block
+
+NOT_CHECKED = (
+    "changes to calibrated weights that are as small as calibration's own, such as a few wrong "
+    "codes or a light fine-tune; `fp8convert eval` measures the model"
+)
+_RUN = 16  # the smallest group under one scale
+# docs/checks.md has the measurements behind these. Noise is in units of a weight's `size`, below.
+_NOISE_OF_FP8, _NOISE_OF_FP4 = 0.016, 0.065  # from rounding to nearest
+_STANDARD_ERRORS = 9.0
+_SLOPE_PER_NOISE = 0.4  # clipping shrinks weights, and correcting earlier layers may stretch them
+_MOST_SLOPE, _SLACK = 0.6, 5.0  # misplaced rows have the slope -1, and as much noise to hide in
+
+
+def beyond_calibration(a: Floats, b: Floats, block: Block, has_fp4: bool) -> Places:
+    """Find the first part of the tile in which B is no calibrated rounding of A."""
+    for part, share in shares_of_bound(a, b, block, has_fp4):
+        if place := place_of("uncalibrated", ~(share <= 1), part):
+            return place
+    return {}
+
+
+def shares_of_bound(
+    a: Floats, b: Floats, block: Block, has_fp4: bool
+) -> Iterator[tuple[Block, Floats]]:
+    """Yield each shape of part, and how much of its bound each such part uses."""
+    products, squares, noise = _runs(a, b, _NOISE_OF_FP4 if has_fp4 else _NOISE_OF_FP8)
+    terms = np.stack([products, squares, squares * noise, squares * noise**2])
+    for part in dict.fromkeys([Block(1, _RUN), block, Block(1, WHOLE), Block(WHOLE, WHOLE)]):
+        rows = len(a) if part.rows == WHOLE else part.rows
+        runs = a.shape[1] if part.cols == WHOLE else max(part.cols // _RUN, 1)
+        # The slope is product / square, and its standard error is sqrt(variance) / square.
+        product, square, systematic, variance = _sums(_sums(terms, runs, 2), rows, 1)
+        allowed = _SLOPE_PER_NOISE * systematic + _STANDARD_ERRORS * np.sqrt(variance)
+        allowed = np.minimum(allowed, _MOST_SLOPE * square + _SLACK)
+        yield part, abs(product) / (allowed + 1e-6)
+
+
+def _runs(a: Floats, b: Floats, least_noise: float) -> tuple[Floats, Floats, Floats]:
+    """Return for each run the sums of change * weight and of weight², and the noise."""
+    # Dividing by this size keeps an outlier from deciding alone, and a dead row from counting.
+    squared = a * a
+    of_rows = squared.mean(1, keepdims=True)
+    size = np.sqrt(squared + (of_rows + of_rows.mean() / 16 + 1e-10))
+    weight, change = a / size, (b - a) / size
+    products, squares = _sums(change * weight, _RUN, 1), _sums(weight * weight, _RUN, 1)
+    errors = _sums(change * change, _RUN, 1)
+    of_row = np.sqrt(np.median(errors, 1, keepdims=True) / _RUN).clip(least_noise)
+    # Some columns take more error than others, so a run's own counts, up to twice the row's.
+    unexplained = (errors - products**2 / (squares + 1e-20)).clip(0)
+    return products, squares, np.sqrt(unexplained / (_RUN - 1)).clip(of_row, 2 * of_row)
+
+
+def _sums(values: Floats, length: int, axis: int) -> Floats:
+    if length == 1:
+        return values
+    return np.add.reduceat(values, np.arange(0, values.shape[axis], length), axis)
