@@ -22,7 +22,7 @@ def quantize(
     else:
         scales, operand = _nv_scales(w, a, torch.full_like(a, global_scale), recipe.scale_rule)
     divides = recipe.has_global_scale and recipe.code_rule is CodeRule.DIVIDE
-    codes = _cast(w, w.abs() / operand if divides else w.abs() * operand, recipe.cast).flatten(-2)
+    codes = cast(w, w.abs() / operand if divides else w.abs() * operand, recipe.cast).flatten(-2)
     return codes[..., ::2] | codes[..., 1::2] << 4, scales.where(a.isfinite(), torch.nan)[..., 0]
 
 
@@ -31,12 +31,12 @@ def values_of(packed: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(E2M1.values).to(packed.device)[codes.int()]
 
 
-def _cast(w: torch.Tensor, scaled: torch.Tensor, cast: Cast) -> torch.Tensor:
+def cast(w: torch.Tensor, scaled: torch.Tensor, rule: Cast) -> torch.Tensor:
     index = torch.zeros_like(w, dtype=torch.uint8)
     for below, midpoint in enumerate(_MIDPOINTS):
-        ties_up = below % 2 and cast < Cast.DOWN_ZERO_IS_NEGATIVE
+        ties_up = below % 2 and rule < Cast.DOWN_ZERO_IS_NEGATIVE
         index += scaled >= midpoint if ties_up else scaled > midpoint
-    match cast:
+    match rule:
         case Cast.EVEN_ZERO_IS_POSITIVE:
             negative = w < 0
         case Cast.DOWN_ZERO_IS_NEGATIVE:
