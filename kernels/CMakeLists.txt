@@ -5,7 +5,7 @@ project(fp8convert_kernels LANGUAGES NONE)
 set(destination fp8convert/_kernels)
 
 # CUDA ships as source, for NVRTC to compile at first use.
-install(FILES fp4.h fp8.h recipe.h DESTINATION ${destination})
+install(FILES feedback.h fp4.h fp8.h recipe.h DESTINATION ${destination})
 install(DIRECTORY cuda/ DESTINATION ${destination})
 
 include(CheckLanguage)

@@ -28,7 +28,9 @@ NAME = "gptq-two-streams-1"  # a change to the codes takes a new number
 # textbook's 1% of the mean alone, a text unlike the calibration's gets worse than by plain rounding.
 _OWN, _MEDIAN, _MEAN = 0.5, 1.0, 0.01
 _TRUST = 0.7  # how far the target moves from W to T
-_LOUDEST = 2  # a token counts as if its norm were at most this many medians: attention sinks' are huge
+_LOUDEST = (
+    2  # a token counts as if its norm were at most this many medians: attention sinks' are huge
+)
 POOLED_TOKENS = 256  # of its layer's, that an expert's statistics are given besides its own
 _SLICE = 1024  # tokens, or columns, that are multiplied at once
 
@@ -137,6 +139,10 @@ def round_columns(
     return codes[found.order.argsort()], chosen[groups.argsort()]
 
 
+# Under these bounds nothing is infinite, so finite weights never give a NaN.
+_LARGEST, _LARGEST_ERROR = torch.finfo(torch.float32).max, 2.0**64
+
+
 def round_panel(panel: Panel) -> None:
     """The step that the kernels do too, to the same bits. Each operation is one of float32."""
     scheme, values, feedback, importance, scales, number, codes = panel
@@ -149,13 +155,16 @@ def round_panel(panel: Panel) -> None:
             found = _best_scale(values[members], importance[members], scheme, number)
             scales[column // group], scale = found
         codes[column], rounded = _nearest(values[column], scale, scheme)
-        values[:column] -= feedback[column, :column, None] * (values[column] - rounded)
+        rounded = rounded.clamp(-_LARGEST, _LARGEST)
+        error = (values[column] - rounded).clamp(-_LARGEST_ERROR, _LARGEST_ERROR)
+        values[:column] -= feedback[column, :column, None] * error
         values[column] = rounded
 
 
 def _nearest(values: Tensor, scale: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """Return the nearest codes, and what they stand for."""
-    element, scaled = scheme.element, values * (torch.ones_like(scale) / scale)
+    reciprocal = (torch.ones_like(scale) / scale).clamp(max=_LARGEST)
+    element, scaled = scheme.element, values * reciprocal
     if element == E2M1:
         codes = reference_fp4.cast(scaled, scaled.abs(), Cast.EVEN)
     else:
@@ -170,7 +179,7 @@ def _best_scale(
     """Return the byte and the value of the first scale whose errors cost least, near the usual."""
     amax = values.abs().amax(0)
     if scheme.has_global_scale:
-        usual = (amax / torch.full_like(amax, 6 * number)).clamp(max=448).to(torch.float8_e4m3fn)
+        usual = (amax / (6 * torch.full_like(amax, number))).clamp(max=448).to(torch.float8_e4m3fn)
         tried = [(usual.view(torch.uint8).int() + step).clamp(1, 0x7E) for step in range(-2, 7)]
         scales = [byte.byte().view(usual.dtype).float() * number for byte in tried]
     else:

@@ -6,6 +6,7 @@
 #include "measure.h"
 #include "merge.h"
 #include "requantize.h"
+#include "round_panel.h"
 
 namespace {
 
@@ -96,6 +97,11 @@ FP8_EXPORT void fp8_dequantize_avx512(const Job* job) { dequantize(*job); }
 FP8_EXPORT void fp8_requantize_avx512(const Job* from, const Job* to) { requantize(*from, *to); }
 
 FP8_EXPORT void fp8_merge_avx512(const Merge* job) { merge(*job); }
+
+FP8_EXPORT void fp8_round_panel_avx512(const PanelJob* job, Format format, int64_t start,
+                                       int64_t stop) {
+  round_panel(*job, format, start, stop);
+}
 
 FP8_EXPORT void fp8_sample_error_avx512(const Side* a, const Side* b, int64_t rows, int64_t cols,
                                         int64_t first, int64_t step, double* sums) {

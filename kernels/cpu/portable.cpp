@@ -4,6 +4,7 @@
 #include "measure.h"
 #include "merge.h"
 #include "requantize.h"
+#include "round_panel.h"
 
 namespace {
 
@@ -92,6 +93,11 @@ FP8_EXPORT void fp8_dequantize_portable(const Job* job) { dequantize(*job); }
 FP8_EXPORT void fp8_requantize_portable(const Job* from, const Job* to) { requantize(*from, *to); }
 
 FP8_EXPORT void fp8_merge_portable(const Merge* job) { merge(*job); }
+
+FP8_EXPORT void fp8_round_panel_portable(const PanelJob* job, Format format, int64_t start,
+                                         int64_t stop) {
+  round_panel(*job, format, start, stop);
+}
 
 FP8_EXPORT void fp8_sample_error_portable(const Side* a, const Side* b, int64_t rows, int64_t cols,
                                           int64_t first, int64_t step, double* sums) {
