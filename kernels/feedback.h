@@ -2,10 +2,17 @@
 // each error to those that are left. `round_panel` in fp8convert/rounding/method.py is the
 // specification.
 //
-// Rows do not depend on each other. A CUDA thread takes one, and so does each lane of a CPU's vector.
+// Rows are independent. A CUDA thread takes one, and so does each lane of a CPU's vector.
 #pragma once
 
 #include "fp4.h"
+
+// An array stays in registers only if its loops are unrolled, and NVRTC ignores GCC's pragma.
+#ifdef __CUDACC__
+#define FP8_UNROLL _Pragma("unroll")
+#else
+#define FP8_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace fp8 {
 
@@ -19,7 +26,7 @@ enum Format { FP8, NVFP4, MXFP4 };
 template <Format format>
 constexpr int TILE = format == MXFP4 ? 2 * GROUP : GROUP;
 
-// Panel in fp8convert/quant/feedback.py says what these hold, and _JOB there has the same fields.
+// Panel in fp8convert/quant/feedback.py says what these hold, and _Job there has the same fields.
 template <class F, class Byte>
 struct FeedbackJob {
   F* values;
@@ -82,7 +89,7 @@ template <Format format, class U, class F>
 FP8_INLINE Rounded<U, F> best_scale(const F (&group)[TILE<format>], const float* importance,
                                     float global) {
   F amax = {};
-#pragma GCC unroll 32
+  FP8_UNROLL
   for (const F weight : group) amax = larger(amax, magnitude_of<U>(weight));
   Rounded<U, F> best = candidate_scale<format, U>(amax, global, 0);
   F least = bit_cast<F>(U{} + EXPONENT);
@@ -90,7 +97,7 @@ FP8_INLINE Rounded<U, F> best_scale(const F (&group)[TILE<format>], const float*
     const auto scale = candidate_scale<format, U>(amax, global, index);
     const F reciprocal = reciprocal_of(scale.value);
     F cost = {};
-#pragma GCC unroll 32
+    FP8_UNROLL
     for (int i = 0; i < TILE<format>; ++i) {
       const F size = magnitude_of<U>(group[i]);
       const F error = size - nearest_magnitude<format, U>(size * reciprocal).value * scale.value;
@@ -114,21 +121,22 @@ FP8_INLINE void round_row(const FeedbackJob<F, Byte>& job, long long row) {
     const int count = format == FP8 ? smaller(columns - start, width) : width;
     const float* shares = job.feedback + start;
     F tile[width];
-#pragma GCC unroll 32
+    FP8_UNROLL
     for (int i = 0; i < width; ++i) tile[i] = i < count ? job.values[at(start + i)] : F{};
-#pragma GCC unroll 4
+    FP8_UNROLL
     for (int first = 0; first < width; first += part)
-      for (int done = columns - 1; done >= start + width; --done)
-#pragma GCC unroll 8
+      for (int done = columns - 1; done >= start + width; --done) {
+        FP8_UNROLL
         for (int i = first; i < first + part; ++i)
           tile[i] -= shares[done * columns + i] * errors[done];
+      }
 
     Rounded<U, F> scale = {};
     if constexpr (format != FP8) {
       scale = best_scale<format, U>(tile, job.importance + start, job.global_scale);
       job.chosen_scales[at(start / width)] = scale.code;
     }
-#pragma GCC unroll 32
+    FP8_UNROLL
     for (int i = width - 1; i >= 0; --i) {
       if (i >= count) continue;
       const int column = start + i;
@@ -138,7 +146,7 @@ FP8_INLINE void round_row(const FeedbackJob<F, Byte>& job, long long row) {
       job.values[at(column)] = rounded.value;
       const F error = tile[i] - rounded.value;
       errors[column] = larger(smaller(error, F{} + LARGEST_ERROR), F{} - LARGEST_ERROR);
-#pragma GCC unroll 32
+      FP8_UNROLL
       for (int left = 0; left < i; ++left)
         tile[left] -= shares[column * columns + left] * errors[column];
     }

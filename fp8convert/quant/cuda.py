@@ -20,7 +20,7 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.quant.backend import Backend, Kernel, Operands, self_check
 from fp8convert.quant.cpu import COMPILED
 from fp8convert.quant.dtypes import Bits, Bytes
-from fp8convert.quant.nvrtc import KernelVariant, check_driver, cubin
+from fp8convert.quant.nvrtc import KernelVariant, PanelVariant, check_driver, cubin
 
 OLDEST_ARCH = 80
 FIRST_ARCH_WITH_CAST = 89
@@ -99,9 +99,12 @@ class Gpu:
             variant = KernelVariant(
                 kernel, self.arch, self.hardware_cast, MOST_INPUTS if many else 1
             )
-            self._modules.append(module := call("cuModuleLoadData", cubin(variant)))
-            self._launchers[key] = Launcher(variant, call("cuModuleGetFunction", module, b"kernel"))
+            self._launchers[key] = Launcher(variant, self.function(variant))
         return self._launchers[key]
+
+    def function(self, variant: KernelVariant | PanelVariant) -> Any:
+        self._modules.append(module := call("cuModuleLoadData", cubin(variant)))
+        return call("cuModuleGetFunction", module, b"kernel")
 
     def pin(self, size: int) -> Bytes:
         """Allocate pinned memory that lives as long as any view of it, such as a traceback's."""
@@ -147,6 +150,21 @@ class Launcher:
         values = self._inputs(tuple(inputs)), outputs, scales, *shape, amax
         grid, threads = (self._variant.grid(*shape), len(inputs), 1), (self._threads, 1, 1)
         call("cuLaunchKernel", self._function, *grid, *threads, 0, stream, (values, _TYPES), 0)
+
+
+class PanelLauncher:
+    """The loaded step of calibrated rounding."""
+
+    def __init__(self, gpu: Gpu, format: int) -> None:
+        self._gpu = gpu
+        with gpu:
+            self._function = gpu.function(PanelVariant(format, gpu.arch))
+
+    def __call__(self, job: ctypes.Structure, stream: Any) -> None:
+        threads = PanelVariant.threads
+        sizes = -(-job.rows // threads), 1, 1, threads, 1, 1
+        with self._gpu:
+            call("cuLaunchKernel", self._function, *sizes, 0, stream, ((job,), (None,)), 0)
 
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: never wait for the default stream

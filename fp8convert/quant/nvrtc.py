@@ -19,7 +19,7 @@ _EXACT = ("--fmad=false", "--prec-div=true", "--ftz=false")
 # Up to 13.1, NVRTC would take a generic lambda for host code and refuse it. Warnings would
 # bury the cause of an error.
 _LANGUAGE = ("--std=c++17", "--device-as-default-execution-space", "--disable-warnings")
-_HEADERS = ("fp8.h", "recipe.h", "fp4.h", "runs.h")
+_HEADERS = ("fp8.h", "recipe.h", "fp4.h", "feedback.h", "runs.h")
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,20 @@ class KernelVariant:
         ]
 
 
+@dataclass(frozen=True)
+class PanelVariant:
+    """One compiled form of calibrated rounding's step."""
+
+    format: int  # a Format of feedback.py
+    arch: int
+    source = "round_panel.cu"
+    threads = 64  # a thread takes a row, and larger thread blocks would leave multiprocessors idle
+
+    @property
+    def macros(self) -> list[str]:
+        return [f"-DFORMAT={int(self.format)}", f"-DTHREADS={self.threads}"]
+
+
 def version() -> tuple[int, int]:
     """Return the NVRTC version in use: one already in the process, else the newest wheel's."""
     try:
@@ -124,7 +138,7 @@ def check_driver(cuda_version: int) -> None:
         )
 
 
-def cubin(variant: KernelVariant) -> bytes:
+def cubin(variant: KernelVariant | PanelVariant) -> bytes:
     """Return the variant's machine code, from the cache if it has an intact copy."""
     with explained("read the CUDA source; install fp8convert again"):
         source, *headers = (

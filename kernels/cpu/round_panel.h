@@ -31,8 +31,9 @@ FP8_INLINE void round_strip(const PanelJob& job, int64_t first, int rows) {
 
   copy_in(values, job.values);
   if (format == FP8) copy_in(given, job.given_scales);
-  const FeedbackJob<Floats, U32> strip = {values, job.feedback,  job.importance, given,           chosen,
-                                          codes,  STRIP_VECTORS, job.columns,    job.global_scale};
+  const FeedbackJob<Floats, U32> strip = {values,        job.feedback, job.importance,
+                                          given,         chosen,       codes,
+                                          STRIP_VECTORS, job.columns,  job.global_scale};
   for (int vector = 0; vector < STRIP_VECTORS; ++vector) round_row<format, U32>(strip, vector);
   for (int column = 0; column < job.columns; ++column)
     memcpy(job.values + column * job.rows + first, values + column * STRIP_VECTORS,
@@ -42,7 +43,8 @@ FP8_INLINE void round_strip(const PanelJob& job, int64_t first, int rows) {
 }
 
 template <Format format>
-__attribute__((flatten, noinline)) void round_rows(const PanelJob& job, int64_t start, int64_t stop) {
+__attribute__((flatten, noinline)) void round_rows(const PanelJob& job, int64_t start,
+                                                   int64_t stop) {
   for (int64_t first = start; first < stop; first += STRIP_ROWS)
     round_strip<format>(job, first, smaller<int64_t>(stop - first, STRIP_ROWS));
 }

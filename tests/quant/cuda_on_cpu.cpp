@@ -50,6 +50,12 @@ static unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
 
 #include SOURCE
 
+#ifdef FORMAT  // round_panel.cu, whose threads never meet
+extern "C" void launch(unsigned grid_x, unsigned, const PanelJob* job) {
+  for (blockIdx.x = 0; blockIdx.x < grid_x; ++blockIdx.x)
+    for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) kernel(*job);
+}
+#else
 // The kernels differ in the types of their pointers.
 struct Address {
   void* address;
@@ -100,3 +106,4 @@ extern "C" void launch(unsigned grid_x, unsigned grid_y, const Inputs* inputs, v
         if (ended % THREADS) __builtin_trap();  // some threads ended while others wait for them
       }
 }
+#endif

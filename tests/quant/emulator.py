@@ -59,7 +59,7 @@ class Driver:
         self.major, self.count, self.free = 8, 1, 1 << 40
         self.cuda_version = 13000
         self.launches = Counter()  # by GPU
-        self.after_launch = lambda codes_address: OK
+        self.after_launch = lambda codes_address=None: OK
         self.memory = {}
         self.streams = set()
         self.cards = {}
@@ -121,7 +121,7 @@ class Driver:
             function(
                 grid_x, grid_y, *(t(value) if t else ctypes.byref(value) for t, value in pairs)
             )
-        return (self.after_launch(values[1]),)
+        return (self.after_launch(*values[1:2]),)
 
     def cuMemAlloc(self, size):
         if size > self.free:
