@@ -5,6 +5,7 @@ CPU = (
     "cuda_code",
     "commands",
     "fp4",
+    "rounding_step",
     "requantize",
     "lora",
     "trainers",
@@ -18,4 +19,12 @@ CPU = (
     "evaluating",
 )
 # Those that wait for `torch.compile` are last.
-GPU = ("cuda_kernel", "cuda_link", "cuda_command", "cuda_rivals", "cuda_fp4", "tensor_api")
+GPU = (
+    "cuda_kernel",
+    "cuda_link",
+    "cuda_command",
+    "cuda_rounding",
+    "cuda_rivals",
+    "cuda_fp4",
+    "tensor_api",
+)

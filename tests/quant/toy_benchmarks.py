@@ -14,6 +14,7 @@ from benchmarks import (
     cuda_rivals,
     cuda_timing,
     rivals,
+    rounding_step,
 )
 from benchmarks import tensor_api as api
 from benchmarks.inputs import one_weight
@@ -36,6 +37,7 @@ patch.setattr(cuda_fp4, "SHAPE", (128, 256))
 cases = {(dtype, block, cast): recipe for dtype, block, recipe, cast in cuda_kernel.CASES}
 patch.setattr(cuda_kernel, "CASES", [(d, b, recipe, c) for (d, b, c), recipe in cases.items()])
 patch.setattr(cuda_fp4, "FP4_RECIPES", ["llm-compressor-mxfp4", "search-nvfp4"])
+patch.setattr(rounding_step, "ROWS", [8])
 patch.setattr(cuda_timing, "WEIGHTS_IN_ROTATION", 0)
 patch.setattr(cuda_timing, "ROUNDS", 1)
 patch.setattr(cuda_link, "STRIPS", [(128, 256)])
