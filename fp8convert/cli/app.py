@@ -82,6 +82,7 @@ _CHOICES = {
     "block": _value("SIZE", "Such as 128x128. auto takes the largest that fits.", _BYTES, "auto"),
     "scale_dtype": _value("NAME", "fp32, bf16 or e8m0.", _BYTES, "the recipe's"),
     "format": _value("NAME", "fp8, compressed-tensors or modelopt.", _BYTES, "one that loads"),
+    "calibrate": _switch("Run the model on a text, for codes with less error. Slow.", _BYTES),
     "round_to_bf16": _switch("Round fp32 tensors to bf16 first.", _BYTES),
     "requantize": _switch("Take an FP8 or FP4 source. Options not given follow it.", _BYTES),
     **_ENGINE,
@@ -96,7 +97,8 @@ _CHOICES = {
     "restore_mtp": _switch("Copy missing multi-token-prediction layers from REF.", _WHICH),
     "activations": _value("KIND", "dynamic, or static with calibrated scales.", _CACHE, "dynamic"),
     "calibration_text": _value(
-        "FILE", "A text, or JSON Lines of chats, for static scales.", _CACHE, "a built-in text"
+        "FILE", "A text, or JSON Lines of chats, for --calibrate and static scales.", _CACHE,
+        "a built-in text",
     ),
     "kv_cache": _value("KIND", "An FP8 cache: static, or dynamic for FastDeploy.", _CACHE),
     "kv_scales": _value("FILE", "A static cache's scales: JSON, or a checkpoint.", _CACHE),

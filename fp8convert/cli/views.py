@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from fp8convert.compare.checks import Finding
     from fp8convert.engines.support import EngineVerdict
     from fp8convert.lora.survival import MergedAdapter
+    from fp8convert.planning.calibrated import CalibratedRounding
     from fp8convert.stream.stats import AddedError
 
 _GOOD, _BAD, _MIDDLING = "bold green", "bold red", "bold yellow"
@@ -74,6 +75,12 @@ def _error(error: AddedError | None) -> dict[str, str]:
     return facts
 
 
+def _rounding(found: CalibratedRounding | None) -> dict[str, str]:
+    if not found:
+        return {}
+    return {"rounding": found.describe()} | {part.text: part.describe() for part in found.held_back}
+
+
 def _adapter(adapter: MergedAdapter | None) -> dict[str, str]:
     facts = {"lora": adapter.describe(), "update": adapter.describe_update()} if adapter else {}
     return {name: text for name, text in facts.items() if text}
@@ -117,6 +124,7 @@ def convert(result: fp8convert.ConvertResult) -> None:
         format=_encoding(result),
         size=_sizes(result.source_bytes, result.output_bytes),
         **_error(result.error),
+        **_rounding(result.calibration),
         **_adapter(result.lora),
         time=f"{result.seconds:.2f} s",
         device=f"{result.device} ({result.device_detail}), {counted(result.threads, 'thread')}",

@@ -56,8 +56,11 @@ def without_aliases(given: dict[str, Any], can_calibrate: bool) -> dict[str, Any
 
 def is_for_peer(options: Mapping[str, Any]) -> bool:
     """Return whether the scheme or the recipe is another tool's, which names an output."""
-    recipes = names_in_recipe(options.get("recipe") or DEFAULT_RECIPE)
-    return _PRESET in options or not _OUR_RECIPES.issuperset(recipes)
+    return _PRESET in options or bool(peers_recipes(options.get("recipe")))
+
+
+def peers_recipes(recipe: str | None) -> list[str]:
+    return [name for name in names_in_recipe(recipe or DEFAULT_RECIPE) if name not in _OUR_RECIPES]
 
 
 def _refuse_for_experts(flag: str, alias: Alias) -> None:

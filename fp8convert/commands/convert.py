@@ -18,6 +18,7 @@ from fp8convert.messages import Progress, some
 from fp8convert.output.commit import RunOptions, write_output
 from fp8convert.output.dry_run import check_output
 from fp8convert.output.existing import unfinished_choices
+from fp8convert.planning.calibrated import CalibratedRounding
 from fp8convert.planning.request import Template
 from fp8convert.storage.documents import Document
 from fp8convert.stream.stats import AddedError, dead_below
@@ -58,6 +59,7 @@ class ConvertResult:
     schemes: tuple[str, ...] = ()  # all that the output has; blocks are named by their size
     error: AddedError | None = None  # None for a rank that did not commit
     lora: MergedAdapter | None = None
+    calibration: CalibratedRounding | None = None
     dry_run: bool = False
     plan: "PlanResult | None" = None  # of a dry run
 
@@ -89,7 +91,7 @@ def convert(
         dst: A new or empty folder, or the output of an earlier conversion.
         {options}
         device: `auto`, `cpu`, `cuda`, `cuda:0,1` or `reference`. All give the same bytes, but
-            for calibrated scales: a calibration runs on the CPU unless this names a GPU.
+            for what is calibrated: a calibration runs on the CPU unless this names a GPU.
         threads: At most this many. By default, one for each core that the process may use.
         max_memory: For the buffers, in bytes or as `256MiB`. By default 128 MiB.
         download: Put a Hub source into the Hub cache instead of streaming it.
@@ -110,6 +112,11 @@ def convert(
     how = RunOptions.parse(dst, device, threads, max_memory, overwrite, rank, world_size, ray)
     if public and not upload:
         raise Fp8ConvertError("--public needs --upload. Add it, with the repo.")
+    if options.get("calibrate") and (ray or how.rank.count > 1):
+        raise Fp8ConvertError(
+            "--calibrate rounds each layer after the one before, so it cannot be spread over "
+            f"{'--ray' if ray else 'ranks'}. Run it in one process, with --device cuda for speed."
+        )
     if upload:
         open_repo(upload)
     earlier = None if how.overwrite else unfinished_choices(how.folder)
@@ -119,8 +126,7 @@ def convert(
         options,
         download=download and not dry_run,
         begun=begun,
-        calibrate=not dry_run,
-        device=how.device,
+        run_on=None if dry_run else how,
         report=report,
     )
     planned = None
@@ -162,6 +168,7 @@ def convert(
         resumed_bytes=outcome.resumed_bytes,
         upload=uploaded,
         lora=adapter,
+        calibration=conversion.calibration,
         error=outcome.error,
     )
 

@@ -11,14 +11,14 @@ from fp8convert.commands.request import parse_request
 from fp8convert.commands.sources import read_source
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
-from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
+from fp8convert.evaluate.texts import Text
 from fp8convert.formats import FORMATS, PARAMS, format_of
 from fp8convert.formats.checkpoint import Checkpoint, read_checkpoint, sample_scales
 from fp8convert.formats.vendors import MISTRAL
 from fp8convert.lora.adapter import Adapter
 from fp8convert.lora.listing import merged_listing
 from fp8convert.messages import Note, Progress
-from fp8convert.planning.input_scales import groups_to_calibrate
+from fp8convert.output.commit import RunOptions
 from fp8convert.planning.like import fault_of_reference
 from fp8convert.planning.planner import Conversion, Inputs, plan_conversion, plan_dequantizing
 from fp8convert.planning.request import Options, Request, Template, TextOrigin
@@ -29,8 +29,6 @@ from fp8convert.quant.devices import Device
 from fp8convert.storage.account import settle
 from fp8convert.storage.sources import JoinedFiles, locate
 
-_CPU = Device("cpu")
-
 
 def prepare(
     src: PathLike,
@@ -38,11 +36,10 @@ def prepare(
     *,
     download: bool = False,
     begun: Template | None = None,
-    calibrate: bool = False,
-    device: Device = _CPU,
+    run_on: Device | RunOptions | None = None,
     report: Progress | None = None,
 ) -> tuple[Conversion, JoinedFiles]:
-    """`device` and `report` are for the calibration."""
+    """Without `run_on`, no text is run. Rounding needs the run's options, for its folder."""
     text, files = _calibration_text(options), JoinedFiles()
     request = parse_request(options, TextOrigin(text.name, text.digest) if text else None)
     inputs = _opened(src, options, request, files, download)
@@ -64,13 +61,22 @@ def prepare(
     conversion = plan_conversion(request, inputs)
     if text and not conversion.settings.calibrates:
         raise Fp8ConvertError(
-            "--calibration-text is for --activations static, or for --kv-cache static without "
-            "--kv-scales. Add one of those."
+            "--calibration-text is for --calibrate, for --activations static, or for --kv-cache "
+            "static without --kv-scales. Add one of those."
         )
     conversion = checked(judged(conversion, inputs), files)
-    if calibrate and conversion.settings.calibrates:  # it is slow, so it follows every check
+    if run_on and conversion.settings.calibrates:  # it is slow, so it follows every check
         # Weights that the text never reaches stay in bf16, so the layout may change once more.
-        inputs = _calibrated(inputs, conversion, files, text, device, report or Progress(False))
+        check_installed()
+        from fp8convert.commands.calibrating import with_rounding, with_scales
+
+        report = report or Progress(False)
+        if isinstance(run_on, Device):
+            inputs = with_scales(inputs, conversion, files, text, run_on, report)
+        elif request.calibrate:
+            inputs = with_rounding(inputs, conversion, files, text, run_on, report)
+        else:
+            inputs = with_scales(inputs, conversion, files, text, run_on.device, report)
         conversion = checked(judged(plan_conversion(request, inputs), inputs), files)
     return conversion, files
 
@@ -137,35 +143,6 @@ def _calibration_text(options: Options) -> Text | None:
             "--kv-text."
         )
     return texts[0] if texts else None
-
-
-def _calibrated(
-    inputs: Inputs,
-    conversion: Conversion,
-    files: JoinedFiles,
-    text: Text | None,
-    device: Device,
-    report: Progress,
-) -> Inputs:
-    check_installed()
-    from fp8convert.evaluate import calibration
-
-    settings = conversion.settings
-    found = calibration.calibrate(
-        files,
-        inputs.source,
-        text or built_in(FOR_CALIBRATION),
-        kv_cache=settings.calibrates_cache,
-        inputs=groups_to_calibrate(conversion.decisions),
-        device=calibration.device_for(device, report),
-        report=report,
-    )
-    scales = StaticScales(
-        kv=found.kv_scales if settings.calibrates_cache else inputs.scales.kv,
-        inputs=found.input_scales if settings.static_inputs else None,
-    )
-    of_inputs = calibration.text_notes(found) if settings.static_inputs else []
-    return inputs._replace(scales=scales, notes=[*inputs.notes, *found.notes, *of_inputs])
 
 
 def shared_fields(conversion: Conversion, files: JoinedFiles) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """Turn the options and the rules file into a `Request`, and check what needs no checkpoint."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 from fp8convert.arguments import one_of, parse_size
-from fp8convert.commands.aliases import as_patterns, is_for_peer, without_aliases
+from fp8convert.commands.aliases import as_patterns, is_for_peer, peers_recipes, without_aliases
 from fp8convert.commands.options import read_numbers, read_rules
 from fp8convert.engines.engines import engine_named
 from fp8convert.errors import Fp8ConvertError
@@ -62,10 +62,26 @@ def parse_request(options: Said, text: TextOrigin | None = None) -> Request:
         kv_scales=_kv_scales(options, any(choice.activations == STATIC for choice in choices)),
         calibration_text=text,
     )
+    if request.calibrate:
+        _refuse_peers_bytes(options, choices)
     Patterns(request.keep + request.quantize)  # raises for an expression that does not compile
     if not (has_reference or request.requantize):  # else that model may have the scheme
         check_request(request)
     return request
+
+
+def _refuse_peers_bytes(options: Said, choices: Iterable[Choice]) -> None:
+    named = (name for choice in choices for name in peers_recipes(choice.recipe))
+    if recipe := next((name for name in named if "=" not in name), None):
+        raise Fp8ConvertError(
+            f"The recipe {recipe} is for another tool's exact bytes, and --calibrate chooses other "
+            "codes. Drop one of them."
+        )
+    if options.get("like_base"):
+        raise Fp8ConvertError(
+            "--like-base finds the recipe of a release's exact bytes, and --calibrate chooses "
+            "other codes. Drop one of them; --like works with both."
+        )
 
 
 def _plain(options: Said) -> PlainOptions:
@@ -173,7 +189,7 @@ def _kv_scales(options: Said, calibrates_inputs: bool) -> KvScales | None:
     given = sum(option is not None for option in (path, options.get("kv_text")))
     if cache != STATIC and given:
         raise Fp8ConvertError("--kv-scales and --kv-text are for --kv-cache static. Add that.")
-    calibrates = options.get("calibration_text") or calibrates_inputs
+    calibrates = options.get("calibration_text") or options.get("calibrate") or calibrates_inputs
     if cache == STATIC and (given > 1 or not (given or calibrates)):
         raise Fp8ConvertError(
             "A static KV cache needs its scales from one place. Give --kv-scales FILE, or "

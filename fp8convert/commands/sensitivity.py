@@ -64,6 +64,10 @@ def sensitivity(
     report, share = Progress(progress), parse_share("--budget", budget) or 0.0
     if max_tokens < 2 or share >= 1:
         raise Fp8ConvertError("Set --max-tokens to 2 or more, and --budget below 100%.")
+    if options.get("calibrate"):
+        raise Fp8ConvertError(
+            "`sensitivity` ranks plain rounding. Drop --calibrate here, and give it to `convert`."
+        )
     one_of("--activation-scales", activation_scales, ["float", "ue8m0"])
     words = Text(text) if text else built_in(FOR_CALIBRATION)
     inputs = (src, text, *(value for name, value in options.items() if name in _PATHS.split()))
@@ -76,9 +80,8 @@ def sensitivity(
     from fp8convert.evaluate.activations import Activations
 
     place = memory.torch_device(device)
-    conversion, files = prepare(
-        src, options, download=download, calibrate=True, device=parse_device(place), report=report
-    )
+    run_on = parse_device(place)
+    conversion, files = prepare(src, options, download=download, run_on=run_on, report=report)
     source, settings, groups = conversion.source, conversion.settings, groups_of(conversion)
     assert conversion.output
     activations = Activations(conversion.output, conversion.scales.inputs or {}, activation_scales)

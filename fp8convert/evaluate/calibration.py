@@ -10,7 +10,7 @@ import transformers
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate.deferred import Deferred, multiply
 from fp8convert.evaluate.memory import tokens_at_once, torch_device
-from fp8convert.evaluate.models import Model, failures_of
+from fp8convert.evaluate.models import Model, Product, failures_of
 from fp8convert.evaluate.texts import Text
 from fp8convert.evaluate.windows import WINDOW, batches, tokenize
 from fp8convert.formats.checkpoint import Checkpoint
@@ -34,6 +34,65 @@ class Calibration(NamedTuple):
     notes: Sequence[Note] = ()  # on the text
 
 
+class Peaks:
+    """Collects the largest magnitudes while a model runs."""
+
+    def __init__(self, model: Model, kv_cache: bool, inputs: Collection[str]) -> None:
+        """`inputs` are the groups, by `input_group`, whose scales are wanted."""
+        self._model, self._kv_cache, self._inputs = model, kv_cache, inputs
+        self._of_cache: dict[tuple[int, str], torch.Tensor] = {}
+        self._of_inputs: dict[str, torch.Tensor] = {}
+
+    def add_inputs(self, values: torch.Tensor, weight: Deferred) -> None:
+        # transformers may have joined weights that engines keep apart.
+        for group in set(map(input_group, weight.sources())) if values.numel() else ():
+            if group in self._inputs:
+                _record(self._of_inputs, group, values.abs().amax())
+
+    def run(self, ids: torch.Tensor, product: Product) -> torch.Tensor:
+        """Return the head's inputs. Those of the other layers are `product`'s to add."""
+        model, of_cache = self._model, self._of_cache
+
+        class Recording(transformers.DynamicCache):
+            """Sees keys after norm and RoPE. It keeps none, as no token follows."""
+
+            def update(self, keys: Any, values: Any, layer: int, *rest: Any, **named: Any) -> Any:  # type: ignore[override]
+                for kind, states in ("k", keys), ("v", values):
+                    _record(of_cache, (layer, kind), states.abs().amax(dim=(0, 2, 3)))
+                return keys, values
+
+        more = {}
+        if self._kv_cache:
+            # transformers is renaming it, and warns of the old name where a family has the new one.
+            keywords = signature(model.network.forward).parameters
+            keyword = "cache" if "cache" in keywords else "past_key_values"
+            more = {keyword: Recording(config=model.network.config), "use_cache": True}
+        hidden = model.hidden(ids, product, **more)
+        self.add_inputs(hidden, model.head_weight)
+        return hidden
+
+    def result(self, tokens: int, notes: Sequence[Note]) -> Calibration:
+        peaks = *self._of_cache.values(), *self._of_inputs.values()
+        if not all(peak.isfinite().all() for peak in peaks):
+            raise Fp8ConvertError(
+                "The source gives NaN or infinity on the text. Check it with another text."
+            )
+        kv_scales: dict[int, dict[str, tuple[float, ...]]] = {}
+        for (layer, kind), peak in self._of_cache.items():
+            scales = _rounded(_floored(peak)) / E4M3.maximum
+            kv_scales.setdefault(layer, {})[kind] = tuple(scales.tolist())
+        # These are rounded after the division, so that bf16 holds them too, as some releases need.
+        input_scales = {
+            group: _rounded(_floored(peak) / E4M3.maximum).item()
+            for group, peak in self._of_inputs.items()
+        }
+        return Calibration(kv_scales, input_scales, tokens, notes)
+
+
+def _record(peaks: dict[Any, torch.Tensor], key: Hashable, peak: torch.Tensor) -> None:
+    peaks[key] = peak.maximum(peaks.get(key, peak))
+
+
 def calibrate(
     files: Files,
     source: Checkpoint,
@@ -44,57 +103,21 @@ def calibrate(
     device: str = "cpu",
     report: Progress | None = None,
 ) -> Calibration:
-    """`inputs` are the groups, by `input_group`, whose scales are wanted."""
     place, report = torch_device(device), report or Progress(False)
     tokens = tokenize(text, source.files, MOST_TOKENS)
     windows = tokens.stream()
     files.prepare(source.listing.shards, progress=report.on_terminal)
-    model = Model(files, source, place)
-    of_cache, of_inputs = dict[tuple[int, str], torch.Tensor](), dict[str, torch.Tensor]()
-
-    def record(peaks: dict[Any, torch.Tensor], key: Hashable, peak: torch.Tensor) -> None:
-        peaks[key] = peak.maximum(peaks.get(key, peak))
+    peaks = Peaks(Model(files, source, place), kv_cache, inputs)
 
     def product(values: torch.Tensor, weight: Deferred) -> torch.Tensor:
-        # transformers may have joined weights that engines keep apart.
-        for group in set(map(input_group, weight.sources())) if values.numel() else ():
-            if group in inputs:
-                record(of_inputs, group, values.abs().amax())
+        peaks.add_inputs(values, weight)
         return multiply(values, weight)
 
-    class Recording(transformers.DynamicCache):
-        """Records what enters the cache: keys after norm and RoPE, before a window drops any."""
-
-        def update(self, keys: Any, values: Any, layer: int, *rest: Any, **named: Any) -> Any:  # type: ignore[override]
-            for kind, states in ("k", keys), ("v", values):
-                record(of_cache, (layer, kind), states.abs().amax(dim=(0, 2, 3)))
-            return super().update(keys, values, layer, *rest, **named)
-
-    # transformers is renaming it, and warns of the old name where a family has the new one.
-    keywords = signature(model.network.forward).parameters
-    keyword = "cache" if "cache" in keywords else "past_key_values"
-    at_once = tokens_at_once(source, WINDOW, place, kv_cache)
+    at_once = tokens_at_once(source, WINDOW, place)
     with failures_of(f"run {source.name}"), torch.no_grad():
         for _, ids, _ in batches(windows, at_once, report, "calibrating", pad=False):
-            more = {}
-            if kv_cache:
-                more = {keyword: Recording(config=model.network.config), "use_cache": True}
-            hidden = model.hidden(ids, product, **more)
-            if (head := input_group(model.head)) in inputs:
-                record(of_inputs, head, hidden.abs().amax())
-    if not all(peak.isfinite().all() for peak in (*of_cache.values(), *of_inputs.values())):
-        raise Fp8ConvertError(
-            "The source gives NaN or infinity on the text. Check it with another text."
-        )
-    kv_scales: dict[int, dict[str, tuple[float, ...]]] = {}
-    for (layer, kind), peak in of_cache.items():
-        scales = _rounded(_floored(peak)) / E4M3.maximum
-        kv_scales.setdefault(layer, {})[kind] = tuple(scales.tolist())
-    # These are rounded after the division, so that bf16 holds them too, as some releases need.
-    input_scales = {
-        group: _rounded(_floored(peak) / E4M3.maximum).item() for group, peak in of_inputs.items()
-    }
-    return Calibration(kv_scales, input_scales, sum(map(len, windows)), tokens.notes)
+            peaks.run(ids, product)
+    return peaks.result(sum(map(len, windows)), tokens.notes)
 
 
 def device_for(device: Device, report: Progress) -> str:

@@ -66,11 +66,14 @@ class Deferred(Tensor):
 
     def sources(self) -> Iterator[str]:
         """Yield the names of the stored tensors that it is made of."""
+        return (rows.name for rows in self.leaves())
+
+    def leaves(self) -> Iterator[Rows]:
         if isinstance(self.origin, Rows):
-            yield self.origin.name
+            yield self.origin
             return
         for part in _deferred_in(self.origin.args):
-            yield from part.sources()
+            yield from part.leaves()
 
     def value(self) -> Tensor:
         if isinstance(self.origin, Rows):

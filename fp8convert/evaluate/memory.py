@@ -47,16 +47,12 @@ def available_memory(device: torch.device) -> int:
     return max(min(left), 0)
 
 
-def tokens_at_once(
-    model: Checkpoint, window: int, device: torch.device, cache: bool = False
-) -> int:
+def tokens_at_once(model: Checkpoint, window: int, device: torch.device) -> int:
     """Return how many tokens go through the layers together. Each batch reads every weight."""
     matrices = (t.shape for n, t in model.tensors.items() if layer_of(n) is not None and t.shape)
     widest = max((max(shape[-2:]) for shape in matrices), default=0)
     sizes = model.rules.architecture
     each = 4 * (8 * widest + 3 * (sizes.heads or 1) * window)
-    if cache:
-        each += 4 * 2 * (sizes.layers or 0) * (sizes.hidden or 0)  # at most
     fitting = available_memory(device) // 4 // each
     return min(fitting, _MOST_TOKENS_ON_CPU) if device.type == "cpu" else fitting
 

@@ -4,6 +4,7 @@ The weights come through our own reader and kernels: on a CPU, transformers misr
 fused FP8 ones. The checkpoint's own code is never run, so transformers must know its family.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -123,7 +124,7 @@ class Model:
     ) -> None:
         """Experts that were split are fused again as `source` has them."""
         self.checkpoint, self.device, self._files = checkpoint, device, files
-        self.product: Product = multiply
+        self._thread = threading.local()  # several runs may be under way, each with its product
         self.used: set[str] = set()  # the stored matrices that a run has read
         self._blank = False
         sizes = [4 * prod(tensor.shape) for tensor in checkpoint.tensors.values()]
@@ -133,7 +134,12 @@ class Model:
         parts = (m for m in self.network.modules() if isinstance(m, transformers.PreTrainedModel))
         heads = filter(None, (part.get_output_embeddings() for part in parts))
         head: Any = next(heads, None) or self.network.get_input_embeddings()
+        self.head_weight: Deferred = head.weight
         self.head, self.vocabulary = next(head.weight.sources()), len(head.weight)
+
+    def product(self, inputs: torch.Tensor, weight: Deferred) -> torch.Tensor:
+        product: Product = getattr(self._thread, "product", multiply)
+        return product(inputs, weight)
 
     def hidden(self, ids: torch.Tensor, product: Product = multiply, **more: Any) -> torch.Tensor:
         """Return the head's inputs, as [windows, tokens, width]."""
@@ -169,12 +175,12 @@ class Model:
 
     @contextmanager
     def _running(self, product: Product, blank: bool = False) -> Iterator[None]:
-        self.product, self._blank = product, blank
+        self._thread.product, self._blank = product, blank
         try:
             with failures_of(f"run {self.checkpoint.name}"):
                 yield
         finally:
-            self.product, self._blank = multiply, False
+            self._thread.product, self._blank = multiply, False
 
     def read(self, rows: Rows) -> torch.Tensor:
         if self._blank:

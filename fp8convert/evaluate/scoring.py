@@ -21,20 +21,38 @@ def score(
     product: Product = multiply,
 ) -> dict[str, float]:
     """Return the figures of `EvalResult`, each with its error, by the names of their fields."""
-    terms = dict[int, torch.Tensor]()
+    return score_each(source, [(model, product)], windows, report)[0]
+
+
+def score_each(
+    source: Model,
+    models: Sequence[tuple[Model, Product]],
+    windows: Sequence[torch.Tensor],
+    report: Progress,
+) -> list[dict[str, float]]:
+    """`score` several models, with one run of the source."""
+    terms = dict[int, torch.Tensor]()  # of each window: [tokens, models, terms]
     at_once = tokens_at_once(source.checkpoint, WINDOW, source.device)
     with failures_of("run the model"), torch.no_grad():
         for batch, ids, predicts in batches(windows, at_once, report, "scoring"):
-            expected, actual = source.hidden(ids)[predicts], model.hidden(ids, product)[predicts]
+            states = [source.hidden(ids)[predicts]]
+            states += (model.hidden(ids, product)[predicts] for model, product in models)
             following = ids.roll(-1, 1)[predicts].to(source.device)
-            step = logits_at_once(source.vocabulary, source.device)
-            pieces = (rows.split(step) for rows in (expected, actual, following))
-            found = [
-                _terms(source.logits(a), model.logits(b, product), targets)
-                for a, b, targets in zip(*pieces, strict=True)
-            ]
+            step, found = logits_at_once(source.vocabulary, source.device), []
+            pieces = (rows.split(step) for rows in (following, *states))
+            for targets, of_source, *others in zip(*pieces, strict=True):
+                expected = source.logits(of_source)
+                each = [
+                    _terms(expected, model.logits(hidden, product), targets)
+                    for (model, product), hidden in zip(models, others, strict=True)
+                ]
+                found.append(torch.stack(each, 1))
             terms |= zip(batch, torch.cat(found).split(predicts.sum(1).tolist()), strict=True)
-    kl, top1, expected, actual = torch.cat([terms[at] for at in sorted(terms)]).T
+    return list(map(_figures, torch.cat([terms[at] for at in sorted(terms)]).unbind(1)))
+
+
+def _figures(terms: torch.Tensor) -> dict[str, float]:
+    kl, top1, expected, actual = terms.T
     means = {
         "kl": mean_of(kl),
         "top1": mean_of(top1),

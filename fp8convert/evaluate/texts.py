@@ -18,7 +18,7 @@ from fp8convert.evaluate.records import TEXT_KEYS, Chat, Passage, is_message, pa
 from fp8convert.evaluate.text_files import UTF8, TextFile
 from fp8convert.messages import Note
 
-FOR_EVAL, FOR_CALIBRATION = "evaluation.txt", "calibration.txt"
+FOR_EVAL, FOR_CALIBRATION, FOR_ROUNDING = "evaluation.txt", "calibration.txt", "rounding.txt"
 _RECORDS = (".jsonl", ".ndjson", ".json")
 _OPENING = re.compile(r"[\[\s]*")
 _STARTS_AS_RECORDS = re.compile(r'[\[\s]*\{\s*"(messages|conversations|role|text|prompt)"\s*:')

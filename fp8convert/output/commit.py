@@ -20,6 +20,7 @@ from fp8convert.messages import Progress, some
 from fp8convert.output.cluster import Cluster, open_cluster
 from fp8convert.output.existing import (
     RECORD,
+    ROUNDED,
     ExistingOutput,
     build_record,
     differences,
@@ -179,7 +180,7 @@ class _FolderWriter:
                 staging.take_back(self._plan.files, self._path)
             remove_files(self._path, existing.files())
         if not resuming:
-            self._discard()
+            self._discard(keep=ROUNDED if self._plan.is_calibrated else None)
         staging.remove_unusable(self._shares[self._rank.index])
         if not (resuming and self._shared):  # otherwise another rank has checked the space
             needed = sum(file.size for file in self._pending(self._plan.files))
@@ -359,14 +360,18 @@ class _FolderWriter:
         """Clean up after an error, but keep finished shards so that a rerun can resume."""
         shards = (file for file in self._plan.files if is_weights(file.name) and file.sources)
         # Look for receipts without opening them: we may have run out of file descriptors.
-        if self._comparing or (not drop_shards and any(map(self._staging.has_receipt, shards))):
+        has_work = self._plan.is_calibrated or any(map(self._staging.has_receipt, shards))
+        if self._comparing or (has_work and not drop_shards):
             return
         # During a commit, only the record says which files in the output folder are ours.
         if not files_listed(read_record(self._hidden / RECORD)):
             self._discard()
 
-    def _discard(self) -> None:
-        shutil.rmtree(self._hidden, ignore_errors=True)
+    def _discard(self, keep: str | None = None) -> None:
+        """Remove the hidden folder, or else all but one of the folders in it."""
+        for folder in self._hidden.glob("*/") if keep else [self._hidden]:
+            if folder.name != keep:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _mismatch(path: Path, cause: str, subject: str) -> str:

@@ -27,12 +27,13 @@ def check_output(plan: Plan, files: JoinedFiles, options: RunOptions, whole: boo
         finished = keeps_work = False
         if nearest == path:
             existing = ExistingOutput.for_run(path, plan, files, options.overwrite)
-            if whole and not options.overwrite:
-                existing.refuse_other_run(build_record(plan, files))
+            if not options.overwrite:
+                existing.refuse_other_run(build_record(plan, files), before_calibration=not whole)
             finished = existing.finished
             keeps_work = not options.overwrite if finished else bool(existing.record)
         if not keeps_work:
-            check_room(nearest, plan.output_bytes, beside_another=finished)
+            copies = 2 if plan.is_calibrated else 1  # its rounded weights wait on the disk
+            check_room(nearest, copies * plan.output_bytes, beside_another=finished)
     if options.ray:  # the cluster is not asked, and this machine need not have its devices
         options = replace(options, device=Device("cpu"))
     with open_machine(

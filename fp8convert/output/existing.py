@@ -17,7 +17,7 @@ from fp8convert.model.mending import without_mtp
 from fp8convert.output.guards import LOCK_FILE, refuse_links
 from fp8convert.output.staging import Staging
 from fp8convert.planning.layout import Plan, gets_digest
-from fp8convert.planning.record import INPUT_SCALES, RESULTS
+from fp8convert.planning.record import CALIBRATION, INPUT_SCALES, RESULTS
 from fp8convert.planning.templates import RECIPES_KEY
 from fp8convert.storage import migrations
 from fp8convert.storage.documents import CONFIG, MANIFEST, STAGING, Document, parse_document
@@ -27,6 +27,7 @@ from fp8convert.storage.side_files import files_listed, is_weights
 from fp8convert.storage.writer import replace_file, sync_folder
 
 RECORD = ".record.json"  # in STAGING; hidden, so that it cannot clash with an output file
+ROUNDED = "rounded"  # in STAGING: the weights that a calibration has finished
 EDITED = ".fp8convert-edited"  # hidden, so that no loader, upload or conversion picks it up
 _HARMLESS = (STAGING, LOCK_FILE, EDITED, "lost+found", ".DS_Store")
 
@@ -83,11 +84,18 @@ def differences(earlier: Document, now: Document) -> list[str]:
         return ["some of its weights have another recipe"]
     if earlier["choices"].get(INPUT_SCALES) != now["choices"].get(INPUT_SCALES):
         return ["its input scales were calibrated on other weights, or on another kind of device"]
+    if earlier["choices"].get(CALIBRATION) != now["choices"].get(CALIBRATION):
+        return ["it was calibrated on other weights, on another machine or with other threads"]
     before, after = earlier.get("source_files"), now["source_files"]
     if not isinstance(before, dict):  # a manifest has none
         return []
     names = sorted(before.keys() | after.keys())
     return [f"{name} has changed" for name in names if before.get(name) != after.get(name)]
+
+
+def _without_results(record: Document) -> Document:
+    results = *RESULTS, "kv_scales"
+    return record | {"choices": {k: v for k, v in record["choices"].items() if k not in results}}
 
 
 def digest_of(path: Path) -> str:
@@ -194,9 +202,11 @@ class ExistingOutput:
                 f"Move them away, {hint}or give a new or empty folder."
             )
 
-    def refuse_other_run(self, record: Document) -> None:
+    def refuse_other_run(self, record: Document, before_calibration: bool = False) -> None:
         """Refuse a conversion that differs from the one with this record."""
         earlier = self.manifest if self.finished else self.record
+        if earlier and before_calibration:
+            earlier, record = _without_results(earlier), _without_results(record)
         if not earlier or not (found := differences(earlier, record)):
             return
         name, commit = map(earlier["source"].get, ("name", "revision"))

@@ -15,6 +15,7 @@ from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.messages import Note, format_size
 from fp8convert.messages import markdown_code as code
 from fp8convert.model.names import experts_module, in_order, kind_of, module_of
+from fp8convert.planning.calibrated import CalibratedRounding
 from fp8convert.planning.card_entries import has_marker
 from fp8convert.planning.settings import Settings
 from fp8convert.quant.schemes import SCALE_DTYPES, Scheme
@@ -71,6 +72,7 @@ class Facts:
     output_bytes: int
     engines: Sequence[EngineVerdict]
     output: Checkpoint
+    calibration: CalibratedRounding | None
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -106,6 +108,12 @@ def _summary(facts: Facts, error: AddedError | None) -> Iterator[str]:
     if settings.keep_codes:
         recipe = f"the source's codes and scales wherever they fit, and elsewhere {recipe}"
     yield f"- **Recipe:** {recipe}."
+    if found := facts.calibration:
+        yield (
+            f"- **Rounding:** {found.describe()} (method {code(found.method)}, a text with the "
+            f"digest {found.text}). With 16-bit activations: "
+            f"{'; '.join(part.describe() for part in found.held_back)}."
+        )
     yield f"- **Kept as they were:** {', '.join(['norms', 'biases', *_named(facts.kept)])}."
     yield f"- **Size:** {format_size(facts.output_bytes)}, from {format_size(facts.source_bytes)}."
     if facts.adapter:
@@ -127,6 +135,8 @@ def _instructions(facts: Facts) -> Iterator[str]:
     source = f"{origin.name}@{origin.revision}" if origin.revision else "SRC"
     command = shlex.join(["fp8convert", "convert", source, "DST", *facts.flags])
     yield from ("## Reproducing it", code(command.replace("\n", r"\n"), block=True))
+    if facts.calibration and facts.calibration.applied:
+        yield "Calibrated codes depend on the machine's arithmetic, so another gives other bytes."
     if facts.settings.choices:
         yield "`fp8convert.json` has the rules under `choices.rules`, and each module's recipe."
 
@@ -166,6 +176,8 @@ def _weights(facts: Facts) -> Iterator[str]:
     if settings.static_inputs:
         text = settings.request.calibration_text
         origin = f"{code(text.name)} (digest {text.digest})" if text else "fp8convert's own text"
+        if facts.calibration:
+            origin = f"the text with the digest {facts.calibration.text}"
         some = "" if all(group.calibrated for group in settings.used) else " of some groups"
         yield f"- **Activations**{some} have static scales, calibrated on {origin}."
     elif any(output.input_scale(name) for name in output.linears):

@@ -14,7 +14,7 @@ from fp8convert.storage.documents import (
 )
 from fp8convert.storage.files import Origin
 from fp8convert.storage.listing import SHARD
-from fp8convert.storage.migrations import FORMAT_VERSION
+from fp8convert.storage.migrations import format_version
 from fp8convert.stream.jobs import OutputFile, sources_of
 from fp8convert.stream.stats import AddedError
 
@@ -50,7 +50,7 @@ class Plan:
         files = [*files, OutputFile.of(CARD, card)] if card else files
         # No time, host, path or program version, so that two runs give identical folders.
         manifest = {
-            "format_version": FORMAT_VERSION,
+            "format_version": format_version(choices),
             "source": asdict(origin),
             "choices": choices,
             "files": sorted([*(file.name for file in files), MANIFEST, CONFIG]),
@@ -63,6 +63,10 @@ class Plan:
     @property
     def config(self) -> Document:
         return parse_document(b"".join(data for _, data in self.files[-1].known), CONFIG)
+
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(self.manifest["choices"].get("calibrate"))
 
     @property
     def source_files(self) -> list[str]:

@@ -31,6 +31,7 @@ from fp8convert.model.rules import Classification, Role
 from fp8convert.model.weights import Parameter
 from fp8convert.planning import card, input_scales, kv_cache, like, record, selection
 from fp8convert.planning.assign import By, Decision, assign
+from fp8convert.planning.calibrated import CalibratedRounding
 from fp8convert.planning.card_entries import without_entries
 from fp8convert.planning.config import quantized_output, repeating_files
 from fp8convert.planning.layout import Plan
@@ -40,7 +41,7 @@ from fp8convert.planning.settings import Settings, StaticScales
 from fp8convert.planning.shards import plan_files
 from fp8convert.planning.source import check_quantized_source, check_source
 from fp8convert.planning.templates import Templates
-from fp8convert.planning.units import Unit, Units, copied
+from fp8convert.planning.units import Rounded, Unit, Units, copied
 from fp8convert.quant.schemes import Scheme
 from fp8convert.storage.documents import Document, render_document
 from fp8convert.storage.files import Origin
@@ -57,6 +58,8 @@ class Inputs(NamedTuple):
     adapter: Origin | None = None  # which is merged into the source
     notes: Sequence[Note] = ()
     scales: StaticScales = StaticScales()
+    calibration: CalibratedRounding | None = None
+    rounded: Rounded | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +71,7 @@ class Conversion:
     made: Sequence[Sequence[Unit]]  # for each decision
     dropped: Sequence[Tensor]  # static scales of the source
     scales: StaticScales = StaticScales()  # noqa: RUF009, as it is a tuple
+    calibration: CalibratedRounding | None = None
     restored: Sequence[Parameter] = ()  # from the reference
     output: Checkpoint | None = None  # if it is quantized
     support: EngineSupport | None = None  # of the output, if it is known how engines read it
@@ -93,14 +97,14 @@ class Conversion:
 
 def plan_conversion(request: Request, inputs: Inputs) -> Conversion:
     """Plan the output. `verdicts.py` says whether the engines allow it."""
-    source, templates, adapter, _, scales = inputs
+    source, templates, adapter, _, scales, calibration, rounded = inputs
     tensors, dropped, notes = check_source(source, request, bool(templates.source))
     settings = resolve(request, templates, Shapes(source.rules, tensors, scales.inputs))
     decisions = assign(settings, tensors)
     selection.check_selection(decisions, settings, source.name)
     notes += [*inputs.notes, *_notes_on(decisions, settings, source)]
 
-    made = Units(source, settings, scales).of_all(decisions)
+    made = Units(source, settings, scales, rounded).of_all(decisions)
     units = [unit for of_tensor in made for unit in of_tensor]
     if request.kv_cache == STATIC:
         units += kv_cache.static_units(tensors, settings, scales.kv)
@@ -111,7 +115,7 @@ def plan_conversion(request: Request, inputs: Inputs) -> Conversion:
     source = _without_stale_file_name(source, files)
     output = quantized_output(source, units, settings, notes)
     support, source_card = EngineSupport.of(output), _card_of(source)
-    recorded = record.recorded_choices(settings, decisions, scales, adapter)
+    recorded = record.recorded_choices(settings, decisions, scales, calibration, adapter)
     follows_default = settings.reader.is_default and (is_barred(output.config) or settings.keep_for)
     facts = card.Facts(
         origin=source.listing.origin,
@@ -124,6 +128,7 @@ def plan_conversion(request: Request, inputs: Inputs) -> Conversion:
         output_bytes=sum(file.size for file in files if file.is_shard),
         engines=_verdicts(output, support, None, [1]),
         output=output,
+        calibration=calibration,
     )
     write_card = partial(card.write_card, source_card, facts)
     files += _json_files(repeating_files(output.config, settings))
@@ -137,6 +142,7 @@ def plan_conversion(request: Request, inputs: Inputs) -> Conversion:
         made=made,
         dropped=dropped,
         scales=scales,
+        calibration=calibration,
         restored=restored,
         output=output,
         support=support,
@@ -152,7 +158,7 @@ def plan_dequantizing(
     settings = resolve_groups(request, Templates(), source.rules)
     kind = Classification(Role.OTHER, "every weight becomes bf16")
     decisions = [Decision(tensor, None, kind.why, kind, By.FIXED) for tensor in tensors]
-    made = Units(source, settings, inputs.scales).of_all(decisions)
+    made = Units(source, settings, inputs.scales, None).of_all(decisions)
     units = [unit for of_tensor in made for unit in of_tensor]
     files = plan_files(units, source.listing.side_files, request.max_shard_size)
 

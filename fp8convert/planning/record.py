@@ -1,6 +1,7 @@
 """The settings as the manifest keeps them, and as the flags that give them again."""
 
 import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
@@ -8,6 +9,7 @@ from dataclasses import asdict, fields
 from fp8convert.formats.config import STATIC
 from fp8convert.model.names import in_order, is_later_expert, precision_group
 from fp8convert.planning.assign import Decision
+from fp8convert.planning.calibrated import CalibratedRounding
 from fp8convert.planning.request import ALL_EXPERTS, BF16, UNIT, Choice, PlainOptions, Request
 from fp8convert.planning.settings import Settings, StaticScales, WeightGroup
 from fp8convert.planning.templates import RECIPES_KEY
@@ -18,15 +20,20 @@ from fp8convert.storage.files import Origin
 from fp8convert.storage.listing import LEAVE_OUT
 
 INPUT_SCALES = "input_scales"
-RESULTS = INPUT_SCALES, RECIPES_KEY  # the recorded choices that are no flags
+CALIBRATION = "calibration"
+RESULTS = INPUT_SCALES, RECIPES_KEY, CALIBRATION  # the recorded choices that are no flags
 
 
 def recorded_choices(
-    settings: Settings, decisions: Iterable[Decision], scales: StaticScales, adapter: Origin | None
+    settings: Settings,
+    decisions: Iterable[Decision],
+    scales: StaticScales,
+    calibration: CalibratedRounding | None,
+    adapter: Origin | None,
 ) -> Document:
     """Return the choices for the manifest, keyed by flag. Optional ones appear only if set."""
     request, main, experts = settings.request, settings.main, settings.experts
-    text = request.calibration_text if settings.static_inputs else None
+    text = request.calibration_text if settings.static_inputs or request.calibrate else None
     in_blocks = experts if experts and experts.scheme.is_block else main
     has_scheme = settings.source or settings.scheme_name != "block"
     optional = {
@@ -44,6 +51,7 @@ def recorded_choices(
         "calibration_text": text and text.digest,
         INPUT_SCALES: _digest(scales.inputs or {}),
         **{field.name: getattr(request, field.name) for field in fields(PlainOptions)},
+        CALIBRATION: calibration and json.loads(json.dumps(asdict(calibration))),  # with lists
         LEAVE_OUT: list(request.leave_out),
         RECIPES_KEY: settings.records_recipes and _recipes(decisions),
     }
@@ -83,6 +91,10 @@ def _recipes(decisions: Iterable[Decision]) -> Document:
 def flags_of(recorded: Document, settings: Settings, follows_default: bool) -> list[str]:
     """Return flags that give the same output, with FILE in place of an input file."""
     choices, request = {k: v for k, v in recorded.items() if k not in RESULTS}, settings.request
+    if request.calibrate:  # it refuses a peer's recipe by name, though a default may be one
+        choices["recipe"] = request.rest.recipe
+        if settings.calibrates_cache:
+            choices["kv_scales"] = None
     if settings.is_mix:  # flags would override what its file or its checkpoint says
         said = {
             "recipe": request.rest.recipe,

@@ -69,7 +69,9 @@ class Options(WeightOptions, total=False):
     kv_text: A text file on which to calibrate them.
     activations: `dynamic`, or `static` to calibrate a scale for each layer's inputs. By default
         `dynamic`, or as `like` has them. Without a `scheme`, `static` takes `tensor`.
-    calibration_text: A text, or JSON Lines of chats, for those scales and a static cache's. By
+    calibrate: Run the model on a text, and choose the codes that keep its outputs best. The
+        format stays the same. If that is not better on held-back text, the output is the plain one.
+    calibration_text: A text, or JSON Lines of chats, for `calibrate` and for static scales. By
         default a built-in text.
     max_shard_size: Reshard, to files of at most this size, such as `5GB`.
     base_model: The Hub id that the model card names as its base.
@@ -86,6 +88,7 @@ class Options(WeightOptions, total=False):
     kv_scales: PathLike | None
     kv_text: PathLike | None
     activations: str | None
+    calibrate: bool
     calibration_text: PathLike | None
     max_shard_size: int | str | None
     base_model: str | None
@@ -98,6 +101,7 @@ class PlainOptions:
     round_to_bf16: bool = False
     max_shard_size: int | None = None
     base_model: str | None = None
+    calibrate: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

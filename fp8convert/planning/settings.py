@@ -142,7 +142,8 @@ class Settings:
 
     @property
     def calibrates(self) -> bool:
-        return self.static_inputs or self.calibrates_cache
+        """Whether the model must be run on a text."""
+        return self.request.calibrate or self.static_inputs or self.calibrates_cache
 
 
 class StaticScales(NamedTuple):

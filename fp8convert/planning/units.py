@@ -21,6 +21,9 @@ from fp8convert.storage.matrix import Matrix
 from fp8convert.storage.tensors import Tensor
 from fp8convert.stream.jobs import Job, ScaleGroup, can_keep_codes
 
+# Finds the codes that a calibration chose for a weight of the output, if it did.
+Rounded = Callable[[Weight], Weight | None]
+
 
 class Unit(NamedTuple):
     """A parameter of the output. Its tensors lie in one shard."""
@@ -92,8 +95,11 @@ def _unquantized(tensor: Tensor, settings: Settings, turned: bool) -> Tensor:
 class Units:
     """Pair each output with the source weights that fill it."""
 
-    def __init__(self, source: Checkpoint, settings: Settings, scales: StaticScales) -> None:
+    def __init__(
+        self, source: Checkpoint, settings: Settings, scales: StaticScales, rounded: Rounded | None
+    ) -> None:
         self._source, self._settings, self._scales = source, settings, scales
+        self._rounded = rounded
         self._old_schemes = source.unmerged.schemes
         self._origins: dict[str, Tensor | Weight] = {}  # what each output is made from
         self._sharing: list[str] = []  # the outputs that share a scale with others
@@ -178,7 +184,8 @@ class Units:
             return Job(source, target, Dtype.BF16, loaded_as_fp16=self._loaded_as_fp16)
         keep_codes = bool(old) and (self._settings.keep_codes or new.element.packed)
         keep_codes = keep_codes and can_keep_codes(source, new, group)
-        return Job(source, target, self._dtype_of(source), keep_codes, False, group)
+        rounded = self._rounded(target) if self._rounded else None
+        return Job(source, target, self._dtype_of(source), keep_codes, False, group, rounded)
 
     def _dtype_of(self, source: Weight) -> Dtype:
         dtype = source.dtype

@@ -24,13 +24,11 @@ from fp8convert.quant.reference import SAFETENSORS_DTYPES
 from fp8convert.quant.schemes import E2M1, Scheme
 
 NAME = "gptq-two-streams-1"  # a change to the codes takes a new number
-# P's diagonal, in parts of that of Y'Y: of each entry, of their median and of their mean. With the
-# textbook's 1% of the mean alone, a text unlike the calibration's gets worse than by plain rounding.
+# P's diagonal, in parts of that of Y'Y: of each entry, of their median and of their mean. With only
+# the textbook's 1% of the mean, a text unlike the calibration's gets worse than by plain rounding.
 _OWN, _MEDIAN, _MEAN = 0.5, 1.0, 0.01
 _TRUST = 0.7  # how far the target moves from W to T
-_LOUDEST = (
-    2  # a token counts as if its norm were at most this many medians: attention sinks' are huge
-)
+_LOUDEST = 2  # medians: the most that a token's norm counts for. An attention sink's is huge
 POOLED_TOKENS = 256  # of its layer's, that an expert's statistics are given besides its own
 _SLICE = 1024  # tokens, or columns, that are multiplied at once
 

@@ -19,11 +19,16 @@ from fp8convert.storage.documents import INDEX, MANIFEST, Document
 from fp8convert.storage.files import Files
 from fp8convert.storage.side_files import is_weights
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _IMPLIED_BY_FORMAT_1: Document = {"scale_dtype": "fp32", "format": "fp8"}
 _SKIP_LISTS = "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"
 _SAME_MOMENT_NS = 100_000_000
+
+
+def format_version(choices: Document) -> int:
+    """Format 3 is format 2 with calibrated codes, which earlier releases would call wrong."""
+    return 3 if choices.get("calibrate") else 2
 
 
 def read_manifest(files: Files) -> Document:

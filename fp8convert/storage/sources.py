@@ -78,18 +78,21 @@ class JoinedFiles(Router):
     def add(self, member: Files | Listing) -> Listing:
         """Add a source, and return its listing with the file names that it has here."""
         source = member if isinstance(member, Listing) else read_listing(member)
-        member = source.files
-        prefix = f"/{len(self.members)}/" if self.members else ""
-        self.members.append(member)
-        self.sizes |= {prefix + name: size for name, size in member.sizes.items()}
-        if not prefix:
-            self.origin = member.origin
+        if not (prefix := self.join(source.files)):
+            self.origin = source.files.origin
             return source
         shards = {
             prefix + name: _in_file(tensors, prefix + name)
             for name, tensors in source.shards.items()
         }
         return replace(source, shards=shards)
+
+    def join(self, member: Files) -> str:
+        """Add any files, and return the prefix that their names have here."""
+        prefix = f"/{len(self.members)}/" if self.members else ""
+        self.members.append(member)
+        self.sizes |= {prefix + name: size for name, size in member.sizes.items()}
+        return prefix
 
     def _resolve(self, name: str) -> tuple[Files, str]:
         if not name.startswith("/"):

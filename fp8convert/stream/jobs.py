@@ -27,6 +27,7 @@ class Job(NamedTuple):
     keep_codes: bool = False  # wherever the target's scheme can store the source's scale
     loaded_as_fp16: bool = False  # so dequantized values must stay within fp16's range
     group: ScaleGroup = ()  # the source is one of them
+    rounded: Weight | None = None  # the target's codes and scales, if a calibration chose them
 
     @property
     def size(self) -> int:
@@ -50,7 +51,10 @@ class Job(NamedTuple):
 
     def tile(self, tile: tuple[int, int, int, int]) -> "Job":
         source = self.source.tile(*tile)
-        return self if source is self.source else Job(source, self.target.tile(*tile), *self[2:])
+        if source is self.source:
+            return self
+        rounded = self.rounded and self.rounded.tile(*tile)
+        return Job(source, self.target.tile(*tile), *self[2:-1], rounded)
 
 
 @cache

@@ -53,7 +53,8 @@ class RecodeStrip(NamedTuple):
 
     @property
     def reads(self) -> tuple[Matrix, ...]:
-        return self.job.source.parts
+        source, rounded = self.job.source, self.job.rounded
+        return source.parts + rounded.parts if rounded else source.parts
 
     @property
     def size(self) -> int:
@@ -64,16 +65,18 @@ class RecodeStrip(NamedTuple):
         dtype, writes = job.dtype, job.target.parts
         assert dtype is not None
         source = in_dtype(work.read_weight(job.source), dtype, work)
-        arrays = list(map(work.array, writes))
-        target = WeightData(job.target, *arrays)
-        exact = recode(job, source, target, work.backend, amax)
+        if job.rounded:
+            target, exact = work.read_weight(job.rounded)._replace(weight=job.target), False
+        else:
+            target = WeightData(job.target, *map(work.array, writes))
+            exact = recode(job, source, target, work.backend, amax)
         if may_have_outlier(target):
             if not math.isfinite(target.largest_scale):
                 check_finite(source, dtype)
             _refuse_outlier(job.source, target)
         self.stats.add(self._measure(source, target, exact))
         # The pieces of a block that is larger than a tile all write its scale, with the same value.
-        for matrix, bits in zip(writes, arrays, strict=True):
+        for matrix, bits in zip(writes, target.arrays, strict=True):
             if matrix.offset >= 0:  # a table's shared scale may lie in another file
                 matrix.write(work.sink, bits)
 
@@ -130,7 +133,7 @@ def _cut(job: Job, budget: Budget, recorder: Recorder, groups: GroupPeaks) -> It
     def strip(tile: Tile, amax: SharedAmax | None = None) -> Strip:
         return RecodeStrip(job.tile(tile), stats, tile.row, amax)
 
-    if not scheme:
+    if job.rounded or not scheme:
         return map(strip, tiles)
     if job.group:
         return groups.strips(job.group, scheme, job.keep_codes, tiles, strip)

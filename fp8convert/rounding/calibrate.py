@@ -1,0 +1,182 @@
+"""A calibration from start to end: the text, the memory, the rounding, and the held-back check."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from fp8convert.errors import Fp8ConvertError
+from fp8convert.evaluate.calibration import MOST_TOKENS, Peaks
+from fp8convert.evaluate.deferred import Deferred, multiply
+from fp8convert.evaluate.memory import available_memory
+from fp8convert.evaluate.models import Model, Product, failures_of
+from fp8convert.evaluate.scoring import score_each
+from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
+from fp8convert.evaluate.windows import WINDOW, tokenize
+from fp8convert.formats.checkpoint import Checkpoint
+from fp8convert.messages import Note, Progress, format_size
+from fp8convert.model.names import experts_module, layer_of
+from fp8convert.output.rounded import RoundedFiles
+from fp8convert.planning.calibrated import CalibratedRounding, HeldBack
+from fp8convert.rounding import lockstep, method
+from fp8convert.rounding.products import Products
+from fp8convert.rounding.statistics import Pair
+from fp8convert.rounding.streams import STRIP_VALUES, Streams
+from fp8convert.stream.buffers import usable_cores
+from fp8convert.stream.jobs import Job
+
+_GENERAL_TOKENS = 2048
+_HELD_BACK = slice(3, 32, 8)  # the windows of a user's text: one in eight, and at most four
+_BATCHES = 4  # each has two threads, and its own passing tensors
+
+
+class Windows(NamedTuple):
+    seen: list[Tensor]
+    held_back: dict[str, list[Tensor]]
+    notes: list[Note]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.seen))
+
+
+def windows_of(text: Text, is_own: bool, source: Checkpoint) -> Windows:
+    """General text is always held back, since harm shows on a text unlike the calibration's."""
+    tokens = tokenize(text, source.files, MOST_TOKENS)
+    general = tokenize(built_in(FOR_CALIBRATION), source.files, _GENERAL_TOKENS)
+    joined = [token for part in tokens.parts for token in part]
+    seen, notes = tokens._replace(parts=[joined]).windows(), list(tokens.notes)
+    held_back = {"general": general.windows()}
+    if is_own and seen[_HELD_BACK]:
+        held_back["own"] = seen[_HELD_BACK]
+        del seen[_HELD_BACK]
+    elif is_own:
+        advice = "Give 8,000 or more, or none for the built-in text."
+        notes.append(Note(f"The calibration text has only {len(joined)} tokens. {advice}", True))
+    if is_own and len(joined) == MOST_TOKENS:
+        notes.append(Note(f"Only the first {MOST_TOKENS:,} tokens of {text.name} are used."))
+    return Windows(seen, held_back, notes)
+
+
+def memory_needed(source: Checkpoint, jobs: Sequence[Job], tokens: int) -> tuple[int, int]:
+    """Return the bytes that one weight takes while it is rounded, and those that the text takes."""
+    shapes = [job.target.values.shape for job in jobs if layer_of(job.target.name) is not None]
+    largest = max(job.target.values.rows * job.target.values.cols for job in jobs)
+    widest = max((cols for _, cols in shapes), default=0)
+    dense = (t for n, t in source.tensors.items() if layer_of(n) is not None and len(t.shape) == 2)
+    inner = max((max(t.shape) for t in dense if not experts_module(t.name)), default=0)
+    hidden = source.rules.architecture.hidden or widest
+    # A run holds a layer's inner values and five hidden states. One at a time has more.
+    held = max(inner + 5 * hidden, 8 * hidden)
+    for_text = 4 * tokens * (2 * held + 3 * inner // _BATCHES)
+    return 4 * (max(widest, hidden) ** 2 + 5 * largest + 5 * min(largest, STRIP_VALUES)), for_text
+
+
+def check_memory(model: Model, products: Products, tokens: int, report: Progress) -> None:
+    fixed, for_text = memory_needed(model.checkpoint, products.jobs, tokens)
+    needed, available = fixed + for_text, available_memory(model.device)
+    if needed > available:
+        fitting = (available - fixed) * tokens // for_text
+        shorter = f", or a --calibration-text of {fitting:,} tokens" if fitting > WINDOW else ""
+        raise Fp8ConvertError(
+            f"Calibrating on {tokens:,} tokens needs about {format_size(needed)} more memory on "
+            f"{model.device}, which has {format_size(available)} left. Give the job more{shorter}."
+        )
+    report.say(f"calibration: {tokens:,} tokens on {model.device}, in about {format_size(needed)}")
+
+
+@contextmanager
+def threads(most: int | None) -> Iterator[None]:
+    """torch counts the machine's cores, also where a container's quota allows fewer."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(before, most or usable_cores()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def round_weights(
+    model: Model,
+    products: Products,
+    windows: Sequence[Tensor],
+    rounded: RoundedFiles,
+    peaks: Peaks,
+    report: Progress,
+) -> None:
+    def forward(ids: Tensor, is_source: bool, product: Product) -> None:
+        hidden = peaks.run(ids, product) if is_source else model.hidden(ids, product)
+        if products.jobs_in(model.head_weight):
+            product(hidden, model.head_weight)
+
+    full = [window for window in windows if len(window) == len(windows[0])]
+    batches = *torch.stack(full).chunk(_BATCHES), *(last[None] for last in windows[len(full) :])
+    forwards = [partial(forward, ids, is_source) for ids in batches for is_source in (True, False)]
+    if rounded.sizes:
+        report.note(
+            f"Resuming an earlier calibration, which rounded {len(rounded.sizes):,} weights."
+        )
+    left, experts = (
+        sum(job.size for job in products.jobs),
+        model.checkpoint.rules.architecture.experts,
+    )
+    with (
+        failures_of(f"run {model.checkpoint.name}"),
+        torch.no_grad(),
+        report.counting("calibrating", left) as advance,
+        lockstep.started(model, forwards) as runs,
+    ):
+        pairs = list(map(Pair, runs[::2], runs[1::2]))
+        Streams(pairs, products, rounded, experts, peaks.add_inputs, advance).run()
+
+
+def checked(
+    model: Model,
+    products: Products,
+    windows: Windows,
+    text: Text,
+    rounded: RoundedFiles,
+    report: Progress,
+) -> CalibratedRounding:
+    """Measure the plain and the calibrated weights on what was held back."""
+
+    def product(is_calibrated: bool, inputs: Tensor, weight: Deferred) -> Tensor:
+        if not (products.jobs_in(weight) and inputs.numel()):
+            return multiply(inputs, weight)
+        matrix = weight.value().clone()
+        for member in products.members(weight, matrix):
+            data = rounded.load(member.job.target) if is_calibrated else None
+            member.put(products.values_of(data or products.plain(member.job)), matrix)
+        return linear(inputs, matrix)
+
+    held_back = []
+    for kind, cut in windows.held_back.items():
+        sides = [(model, partial(product, is_calibrated)) for is_calibrated in (False, True)]
+        plain, calibrated = (
+            {name: float(f"{figure:.4g}") for name, figure in scores.items()}
+            for scores in score_each(model, sides, cut, report)
+        )
+        held_back.append(
+            HeldBack(
+                text=kind,
+                tokens=sum(len(window) - 1 for window in cut),
+                plain_kl=plain["kl"],
+                kl=calibrated["kl"],
+                plain_top1=plain["top1"],
+                top1=calibrated["top1"],
+            )
+        )
+    count = sum(bool(rounded.find(job.target)) for job in products.jobs)
+    return CalibratedRounding(
+        method=method.NAME,
+        text=text.digest,
+        tokens=windows.tokens,
+        applied=all(part.is_better for part in held_back),
+        weights=count,
+        nearest=len(products.jobs) - count,
+        held_back=tuple(held_back),
+    )
