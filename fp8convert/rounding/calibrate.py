@@ -70,10 +70,11 @@ def memory_needed(source: Checkpoint, jobs: Sequence[Job], tokens: int) -> tuple
     dense = (t for n, t in source.tensors.items() if layer_of(n) is not None and len(t.shape) == 2)
     inner = max((max(t.shape) for t in dense if not experts_module(t.name)), default=0)
     hidden = source.rules.architecture.hidden or widest
-    # A run holds a layer's inner values and five hidden states. One at a time has more.
-    held = max(inner + 5 * hidden, 8 * hidden)
-    for_text = 4 * tokens * (2 * held + 3 * inner // _BATCHES)
-    return 4 * (max(widest, hidden) ** 2 + 5 * largest + 5 * min(largest, STRIP_VALUES)), for_text
+    # A stopped run holds a layer's inner values and four hidden states, or attention's eight.
+    held = 2 * tokens * max(inner + 4 * hidden, 8 * hidden)
+    moving = 3 * inner * tokens // _BATCHES
+    rounding = max(widest, hidden) ** 2 + 5 * largest + 5 * min(largest, STRIP_VALUES)
+    return 4 * max(moving, rounding), 4 * held
 
 
 def check_memory(model: Model, products: Products, tokens: int, report: Progress) -> None:

@@ -25,7 +25,7 @@ from fp8convert.rounding.lockstep import Run
 from fp8convert.rounding.products import Member, Products
 from fp8convert.rounding.statistics import Pair, Statistics, quantized_inputs
 
-STRIP_VALUES = 1 << 23  # that are rounded at once
+STRIP_VALUES = 1 << 22  # that are rounded at once
 Observer = Callable[[Tensor, Deferred], None]  # sees each product of the source
 
 
