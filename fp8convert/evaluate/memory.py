@@ -1,8 +1,10 @@
 """Where a model runs, and how much of it, of its inputs and of its logits is held at once."""
 
+import ctypes
 import resource
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -17,6 +19,7 @@ from fp8convert.storage.cgroups import memory_limits
 OUT_OF_MEMORY = "Out of memory while running the model. Give the job more, or use another --device."
 _MOST_TOKENS_ON_CPU = 8192  # from here on, reading the weights again costs about a hundredth
 _ACTIVE_EXPERTS, _LEAST_WINDOW = 8, 64
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def torch_device(name: str) -> torch.device:
@@ -77,6 +80,22 @@ def tokens_with_gradients(model: Checkpoint, device: torch.device) -> int:
 def logits_at_once(vocabulary: int, device: torch.device) -> int:
     """Return for how many tokens logits are made together. Scoring holds about six copies."""
     return min(max(available_memory(device) // 4 // (6 * 4 * vocabulary), 16), 512)
+
+
+@contextmanager
+def freeing_at_once() -> Iterator[None]:
+    """Have glibc give large tensors back to the system. It would keep some for every thread."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+
+    def keep_up_to(size: int) -> None:
+        mallopt(_M_MMAP_THRESHOLD, size)
+        mallopt(_M_TRIM_THRESHOLD, 2 * size)
+
+    keep_up_to(6 << 20)
+    try:
+        yield
+    finally:
+        keep_up_to(32 << 20)  # where its own rule ends up
 
 
 class Cache:

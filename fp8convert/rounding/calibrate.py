@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate.calibration import MOST_TOKENS, Peaks
 from fp8convert.evaluate.deferred import Deferred, multiply
-from fp8convert.evaluate.memory import available_memory
+from fp8convert.evaluate.memory import available_memory, freeing_at_once
 from fp8convert.evaluate.models import Model, Product, failures_of
 from fp8convert.evaluate.scoring import score_each
 from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
@@ -128,6 +128,7 @@ def round_weights(
     with (
         failures_of(f"run {model.checkpoint.name}"),
         torch.no_grad(),
+        freeing_at_once(),
         report.counting("calibrating", left) as advance,
         lockstep.started(model, forwards) as runs,
     ):
