@@ -27,7 +27,7 @@ TESTS = {
     "kernels": ("tests/quant/test_backends.py", "tests/quant/test_fp4.py"),
     "conversions": ("tests/test_gpu.py",),
     "torch": ("tests/quant/test_tensor_api.py", "tests/quant/test_tensor_api_fp4.py"),
-    "calibration": ("tests/quant/test_feedback.py",),
+    "calibration": ("tests/test_gpu_calibration.py", "tests/quant/test_feedback.py"),
 }
 PASSED = "passed"
 

@@ -17,7 +17,7 @@ from tests.test_gpu import figures_on
 # pytest-xdist and accelerate.
 OFFLINE_PACKAGES = {
     *("cuda", "numpy", "safetensors", "torch", "triton", "typing_extensions"),
-    *("huggingface_hub", "jinja2", "psutil", "tokenizers", "transformers"),
+    *("huggingface_hub", "jinja2", "psutil", "regex", "tokenizers", "transformers"),
     *("rich", "tqdm", "typer", "yaml"),
     *("hypothesis", "pytest"),
 }
