@@ -43,6 +43,15 @@ class Peaks:
         self._of_cache: dict[tuple[int, str], torch.Tensor] = {}
         self._of_inputs: dict[str, torch.Tensor] = {}
 
+    @property
+    def state(self) -> tuple[dict[Any, torch.Tensor], ...]:
+        return self._of_cache, self._of_inputs
+
+    def add_state(self, earlier: Sequence[dict[Any, torch.Tensor]]) -> None:
+        for peaks, found in zip(self.state, earlier, strict=True):
+            for key, peak in found.items():
+                _record(peaks, key, peak)
+
     def add_inputs(self, values: torch.Tensor, weight: Deferred) -> None:
         # transformers may have joined weights that engines keep apart.
         for group in set(map(input_group, weight.sources())) if values.numel() else ():

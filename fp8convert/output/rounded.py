@@ -31,6 +31,7 @@ from fp8convert.storage.writer import replace_file
 class RoundedFiles(Files):
     def __init__(self, folder: Path) -> None:
         self.folder, self.origin = folder, Origin(ROUNDED)
+        self.states = folder / ".states"  # of the runs, after the last finished layers
         self.sizes = {path.name: path.stat().st_size for path in folder.glob("[!.]*")}
 
     def label(self, name: str = "") -> str:
@@ -110,9 +111,9 @@ def rounded_files(
         try:
             yield rounded
         except BaseException as error:
-            if isinstance(error, BadSource):
-                shutil.rmtree(folder)
-            keeps_record = folder.is_dir() and bool(rounded.sizes)
+            keeps_record = bool(rounded.sizes) and not isinstance(error, BadSource)
+            if not keeps_record:
+                shutil.rmtree(folder, ignore_errors=True)
             raise
         finally:
             if owns_record and not keeps_record:  # the commit writes one that has the results

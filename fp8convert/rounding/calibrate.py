@@ -18,12 +18,13 @@ from fp8convert.evaluate.scoring import score_each
 from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
 from fp8convert.evaluate.windows import WINDOW, tokenize
 from fp8convert.formats.checkpoint import Checkpoint
-from fp8convert.messages import Note, Progress, format_size
+from fp8convert.messages import Note, Progress, counted, format_size
 from fp8convert.model.names import experts_module, layer_of
 from fp8convert.output.rounded import RoundedFiles
 from fp8convert.planning.calibrated import CalibratedRounding, HeldBack
 from fp8convert.rounding import lockstep, method
 from fp8convert.rounding.products import Products
+from fp8convert.rounding.resuming import Layers, States
 from fp8convert.rounding.statistics import Pair
 from fp8convert.rounding.streams import STRIP_VALUES, Streams
 from fp8convert.stream.buffers import usable_cores
@@ -109,31 +110,35 @@ def round_weights(
     peaks: Peaks,
     report: Progress,
 ) -> None:
-    def forward(ids: Tensor, is_source: bool, product: Product) -> None:
-        hidden = peaks.run(ids, product) if is_source else model.hidden(ids, product)
+    full = [window for window in windows if len(window) == len(windows[0])]
+    batches = *torch.stack(full).chunk(_BATCHES), *(last[None] for last in windows[len(full) :])
+
+    def forward(run: int, product: Product) -> None:
+        """Even runs are the source's."""
+        states.begin(run)
+        hidden = (model.hidden if run % 2 else peaks.run)(batches[run // 2], product)
         if products.jobs_in(model.head_weight):
             product(hidden, model.head_weight)
 
-    full = [window for window in windows if len(window) == len(windows[0])]
-    batches = *torch.stack(full).chunk(_BATCHES), *(last[None] for last in windows[len(full) :])
-    forwards = [partial(forward, ids, is_source) for ids in batches for is_source in (True, False)]
-    if rounded.sizes:
-        report.note(
-            f"Resuming an earlier calibration, which rounded {len(rounded.sizes):,} weights."
-        )
-    left, experts = (
-        sum(job.size for job in products.jobs),
-        model.checkpoint.rules.architecture.experts,
-    )
-    with (
-        failures_of(f"run {model.checkpoint.name}"),
-        torch.no_grad(),
-        freeing_at_once(),
-        report.counting("calibrating", left) as advance,
-        lockstep.started(model, forwards) as runs,
-    ):
-        pairs = list(map(Pair, runs[::2], runs[1::2]))
-        Streams(pairs, products, rounded, experts, peaks.add_inputs, advance).run()
+    layers, source = Layers(model), model.checkpoint
+    forwards = [partial(forward, run) for run in range(2 * len(batches))]
+    with failures_of(f"run {source.name}"), torch.no_grad(), freeing_at_once(), layers.wrapped():
+        states = States(rounded.states, len(forwards), model, layers, peaks)
+        if rounded.sizes:
+            finished = (
+                f"{counted(states.done, 'layer')} and {counted(len(rounded.sizes), 'weight')}"
+            )
+            report.note(f"Resuming an earlier calibration, after {finished}.")
+        left = (job for job in products.jobs if layer_of(job.target.name) not in range(states.done))
+        with (
+            report.counting("calibrating", sum(job.size for job in left)) as advance,
+            lockstep.started(model, forwards) as runs,
+        ):
+            pairs, experts = (
+                list(map(Pair, runs[::2], runs[1::2])),
+                source.rules.architecture.experts,
+            )
+            Streams(pairs, products, rounded, experts, peaks.add_inputs, advance).run()
 
 
 def checked(

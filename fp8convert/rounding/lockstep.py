@@ -79,6 +79,9 @@ def started(model: Model, forwards: Sequence[Forward]) -> Iterator[list[Run]]:
             by_thread[threading.current_thread()].normed = arguments[0]
 
     with ExitStack() as stack:
+        if model.device.type == "cuda":  # new threads are on the default stream
+            torch.cuda.synchronize(model.device)
+            stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(model.device)))
         for module in model.network.modules():
             if "Norm" in type(module).__name__:
                 stack.enter_context(module.register_forward_pre_hook(before_norm))
