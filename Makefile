@@ -51,7 +51,8 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 faults: $(INSTALLED)
-	$(BIN)/python -m pytest tests/output/test_kills.py tests/output/test_resume.py --kills 400
+	$(BIN)/python -m pytest tests/output/test_kills.py tests/output/test_resume.py \
+	  tests/rounding/test_resuming.py --kills 400
 
 mutations: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -rP --show-capture stdout --mutations 1000 \

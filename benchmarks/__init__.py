@@ -28,3 +28,4 @@ GPU = (
     "cuda_fp4",
     "tensor_api",
 )
+LONG = ("calibration",)  # hours on two cores, so it runs only by name

@@ -75,11 +75,18 @@ def moe(
     return [tensors[start : start + size] for start in range(0, len(tensors), size)]
 
 
-def real_model() -> Path:
+REAL = {
+    "135m": "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct@31b70e2e869a7173562077fd711b654946d38674",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct@0da7a48b0276d500ce5922fd2b33944091fc6c09",
+}
+
+
+def real_model(key: str = "135m") -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = ["*.json", "*.txt", "*.md", "model.safetensors"]
-    name, commit = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+    name, commit = REAL[key].split("@")
     return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
 
 

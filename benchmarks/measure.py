@@ -34,6 +34,7 @@ class Settings:
     baseline_python: str | None = None
     layers: int = 9
     skipped: list[str] = field(default_factory=list)  # why each part was not measured
+    texts: Sequence[Path] = ()
 
     def table(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         """Prints it, and puts it in place of the table under `<!-- name -->` in the page."""

@@ -21,16 +21,16 @@ def score(
     product: Product = multiply,
 ) -> dict[str, float]:
     """Return the figures of `EvalResult`, each with its error, by the names of their fields."""
-    return score_each(source, [(model, product)], windows, report)[0]
+    return figures_of(*token_terms(source, [(model, product)], windows, report))
 
 
-def score_each(
+def token_terms(
     source: Model,
     models: Sequence[tuple[Model, Product]],
     windows: Sequence[torch.Tensor],
     report: Progress,
-) -> list[dict[str, float]]:
-    """`score` several models, with one run of the source."""
+) -> tuple[torch.Tensor, ...]:
+    """Return each model's `_terms` for all tokens, from one run of the source."""
     terms = dict[int, torch.Tensor]()  # of each window: [tokens, models, terms]
     at_once = tokens_at_once(source.checkpoint, WINDOW, source.device)
     with failures_of("run the model"), torch.no_grad():
@@ -48,10 +48,10 @@ def score_each(
                 ]
                 found.append(torch.stack(each, 1))
             terms |= zip(batch, torch.cat(found).split(predicts.sum(1).tolist()), strict=True)
-    return list(map(_figures, torch.cat([terms[at] for at in sorted(terms)]).unbind(1)))
+    return torch.cat([terms[at] for at in sorted(terms)]).unbind(1)
 
 
-def _figures(terms: torch.Tensor) -> dict[str, float]:
+def figures_of(terms: torch.Tensor) -> dict[str, float]:
     kl, top1, expected, actual = terms.T
     means = {
         "kl": mean_of(kl),

@@ -14,7 +14,7 @@ from fp8convert.evaluate.calibration import MOST_TOKENS, Peaks
 from fp8convert.evaluate.deferred import Deferred, multiply
 from fp8convert.evaluate.memory import available_memory, freeing_at_once
 from fp8convert.evaluate.models import Model, Product, failures_of
-from fp8convert.evaluate.scoring import score_each
+from fp8convert.evaluate.scoring import figures_of, token_terms
 from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
 from fp8convert.evaluate.windows import WINDOW, tokenize
 from fp8convert.formats.checkpoint import Checkpoint
@@ -164,8 +164,8 @@ def checked(
     for kind, cut in windows.held_back.items():
         sides = [(model, partial(product, is_calibrated)) for is_calibrated in (False, True)]
         plain, calibrated = (
-            {name: float(f"{figure:.4g}") for name, figure in scores.items()}
-            for scores in score_each(model, sides, cut, report)
+            {name: float(f"{figure:.4g}") for name, figure in figures_of(terms).items()}
+            for terms in token_terms(model, sides, cut, report)
         )
         held_back.append(
             HeldBack(
