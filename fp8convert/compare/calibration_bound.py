@@ -22,7 +22,7 @@ _RUN = 16  # the smallest group under one scale
 # docs/checks.md has the measurements behind these. Noise is in units of a weight's `size`, below.
 _NOISE_OF_FP8, _NOISE_OF_FP4 = 0.016, 0.065  # from rounding to nearest
 _STANDARD_ERRORS = 9.0
-_SLOPE_PER_NOISE = 0.4  # clipping shrinks weights, and correcting earlier layers may stretch them
+_SLOPE_OF_FP8, _SLOPE_OF_FP4 = 0.03, 0.05  # correcting earlier layers may stretch whole blocks
 _MOST_SLOPE, _SLACK = 0.6, 5.0  # misplaced rows have the slope -1, and as much noise to hide in
 
 
@@ -39,13 +39,15 @@ def shares_of_bound(
 ) -> Iterator[tuple[Block, Floats]]:
     """Yield each shape of part, and how much of its bound each such part uses."""
     products, squares, noise = _runs(a, b, _NOISE_OF_FP4 if has_fp4 else _NOISE_OF_FP8)
-    terms = np.stack([products, squares, squares * noise, squares * noise**2])
+    terms = np.stack([products, squares, squares * noise**2])
+    slope = _SLOPE_OF_FP4 if has_fp4 else _SLOPE_OF_FP8
     for part in dict.fromkeys([Block(1, _RUN), block, Block(1, WHOLE), Block(WHOLE, WHOLE)]):
         rows = len(a) if part.rows == WHOLE else part.rows
         runs = a.shape[1] if part.cols == WHOLE else max(part.cols // _RUN, 1)
-        # The slope is product / square, and its standard error is sqrt(variance) / square.
-        product, square, systematic, variance = _sums(_sums(terms, runs, 2), rows, 1)
-        allowed = _SLOPE_PER_NOISE * systematic + _STANDARD_ERRORS * np.sqrt(variance)
+        # The slope is product / square, and its standard error is sqrt(variance) / square. Noisy
+        # weights also clip, which shrinks them by about variance / square.
+        product, square, variance = _sums(_sums(terms, runs, 2), rows, 1)
+        allowed = slope * square + variance + _STANDARD_ERRORS * np.sqrt(variance)
         allowed = np.minimum(allowed, _MOST_SLOPE * square + _SLACK)
         yield part, abs(product) / (allowed + 1e-6)
 
@@ -56,13 +58,15 @@ def _runs(a: Floats, b: Floats, least_noise: float) -> tuple[Floats, Floats, Flo
     squared = a * a
     of_rows = squared.mean(1, keepdims=True)
     size = np.sqrt(squared + (of_rows + of_rows.mean() / 16 + 1e-10))
-    weight, change = a / size, (b - a) / size
+    weight, change = a / size, ((b - a) / size).clip(-1, 1)
     products, squares = _sums(change * weight, _RUN, 1), _sums(weight * weight, _RUN, 1)
     errors = _sums(change * change, _RUN, 1)
     of_row = np.sqrt(np.median(errors, 1, keepdims=True) / _RUN).clip(least_noise)
-    # Some columns take more error than others, so a run's own counts, up to twice the row's.
+    # Some columns take far more error than others, so a run's own counts too. It has a limit, or
+    # misplaced weights would pass as noise.
+    most = 2 * of_row.clip(_NOISE_OF_FP4)
     unexplained = (errors - products**2 / (squares + 1e-20)).clip(0)
-    return products, squares, np.sqrt(unexplained / (_RUN - 1)).clip(of_row, 2 * of_row)
+    return products, squares, np.sqrt(unexplained / (_RUN - 1)).clip(of_row, most)
 
 
 def _sums(values: Floats, length: int, axis: int) -> Floats:
