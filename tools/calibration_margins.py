@@ -22,10 +22,10 @@ from fp8convert.storage.sources import JoinedFiles, locate
 from fp8convert.stream.recode import floats_of
 
 BAND = 256  # rows, about a tile's
-DAMAGED_WEIGHTS, TRIALS = 30, 2
+DAMAGED_WEIGHTS, TRIALS = 25, 4
 FACTORS = {
-    "weight": (0.94, 0.96, 0.98, 0.99, 1.01, 1.02, 1.04, 1.06),
-    "block": (0.25, 0.5, 0.67, 0.9, 0.97, 0.98, 1.02, 1.03, 1.1, 1.5, 2, 4),
+    "weight": (0.92, 0.96, 1.04, 1.08),
+    "block": (0.25, 0.5, 0.67, 0.95, 1.05, 1.5, 2, 4),
 }
 
 

@@ -21,7 +21,8 @@ NOT_CHECKED = (
 _RUN = 16  # the smallest group under one scale
 # docs/checks.md has the measurements behind these. Noise is in units of a weight's `size`, below.
 _NOISE_OF_FP8, _NOISE_OF_FP4 = 0.016, 0.065  # from rounding to nearest
-_STANDARD_ERRORS = 9.0
+_MOST_CHANGE = 1.75  # that counts: a column whose inputs are tiny may take any
+_STANDARD_ERRORS = 9.0  # the largest of a trillion Gaussian draws is about 7
 _SLOPE_OF_FP8, _SLOPE_OF_FP4 = 0.03, 0.05  # correcting earlier layers may stretch whole blocks
 _MOST_SLOPE, _SLACK = 0.6, 5.0  # misplaced rows have the slope -1, and as much noise to hide in
 
@@ -54,14 +55,16 @@ def shares_of_bound(
 
 def _runs(a: Floats, b: Floats, least_noise: float) -> tuple[Floats, Floats, Floats]:
     """Return for each run the sums of change * weight and of weight², and the noise."""
-    # Dividing by this size keeps an outlier from deciding alone, and a dead row from counting.
+    # Errors grow with the weight, its run and its row. Dividing by this size evens them out, so
+    # that no outlier decides alone, and a dead row does not count.
     squared = a * a
     of_rows = squared.mean(1, keepdims=True)
-    size = np.sqrt(squared + (of_rows + of_rows.mean() / 16 + 1e-10))
-    weight, change = a / size, ((b - a) / size).clip(-1, 1)
+    around = (_sums(squared, _RUN, 1) / _RUN + of_rows) / 2 + (of_rows.mean() / 16 + 1e-10)
+    size = np.sqrt(squared + around.repeat(_RUN, 1)[:, : a.shape[1]])
+    weight, change = a / size, ((b - a) / size).clip(-_MOST_CHANGE, _MOST_CHANGE)
     products, squares = _sums(change * weight, _RUN, 1), _sums(weight * weight, _RUN, 1)
     errors = _sums(change * change, _RUN, 1)
-    of_row = np.sqrt(np.median(errors, 1, keepdims=True) / _RUN).clip(least_noise)
+    of_row = np.sqrt(np.median(errors, 1, keepdims=True) / _RUN).clip(least_noise, 10 * least_noise)
     # Some columns take far more error than others, so a run's own counts too. It has a limit, or
     # misplaced weights would pass as noise.
     most = 2 * of_row.clip(_NOISE_OF_FP4)

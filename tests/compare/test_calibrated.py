@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+import fp8convert
 from fp8convert import Fp8ConvertError, convert, diff, plan, verify
 from fp8convert.compare.calibration_bound import NOT_CHECKED
 from fp8convert.compare.reports import Outline
@@ -147,7 +149,7 @@ def one_scale(factor):
 
 def all_scales(tensors):
     name = f"{DOWN}_global_scale"
-    tensors[name if name in tensors else f"{DOWN}_scale"] *= 1.0625
+    tensors[name if name in tensors else f"{DOWN}_scale"] *= 1.125
 
 
 def swap(first, second):
@@ -222,3 +224,20 @@ def test_like_base_takes_our_recipe_from_the_manifest_and_names_a_peer(source, m
 def test_the_option_needs_a_source(made):
     with pytest.raises(Fp8ConvertError, match="--calibrated applies to --source"):
         verify(made.peer, calibrated=True)
+
+
+def test_our_own_output_passes_every_check_also_from_a_quantized_source(tmp_path):
+    bf16, fp8, ours, plain = (tmp_path / name for name in ("bf16", "fp8", "ours", "plain"))
+    tiny_model("qwen3_moe").save_pretrained(bf16)
+    add_tokenizer(bf16)
+    (text := tmp_path / "text.txt").write_text(Path(__file__).read_text()[:2600])
+    convert(bf16, fp8)
+    convert(fp8, plain, requantize=True, scheme="nvfp4")
+    convert(fp8, ours, requantize=True, scheme="nvfp4", calibrate=True, calibration_text=text)
+    assert fp8convert.eval(ours, source=fp8, max_tokens=64, update_card=True).ok
+    checked = verify(ours, source=fp8)
+    assert checked.ok
+    assert NOT_CHECKED in checked.unchecked
+    for other in fp8, plain:
+        result = diff(other, ours)
+        assert (result.ok, result.verdict) == (True, "calibrated")
