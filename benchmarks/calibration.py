@@ -22,6 +22,8 @@ from fp8convert.evaluate.windows import tokenize
 from fp8convert.formats.checkpoint import read_checkpoints
 from fp8convert.messages import Progress
 from fp8convert.storage.sources import JoinedFiles, locate
+from tests.serving.engine import started, why_not
+from tests.serving.test_static import in_vllm
 
 TEXTS = Path(fp8convert.__file__).parent / "evaluate"
 SCHEMES = {"fp8": "block", "nvfp4": "nvfp4"}
@@ -38,6 +40,11 @@ def run(settings: Settings) -> None:
     rows = [row for key in MODELS for row in kl_rows(settings, key, texts)]
     settings.table("calibration", ["model", "KL of", "plain KL", *texts, "all"], rows)
     settings.table("calibration cost", ["model", "by", "CPU s", "peak MiB"], cost_rows(settings))
+    if reason := why_not("vllm"):
+        settings.skipped.append(f"vLLM's logits: {reason}")
+    else:
+        columns = ["in vLLM", "plain KL", "calibrated KL", "ratio"]
+        settings.table("calibration in vllm", columns, vllm_rows(settings))
 
 
 def texts_of(settings: Settings) -> dict[str, Path]:
@@ -118,6 +125,18 @@ def ratios(above: Terms, below: Terms) -> Iterator[str]:
     for a, b in *zip(above.values(), below.values(), strict=True), (joined(above), joined(below)):
         ratio = a.mean() / b.mean()
         yield f"{ratio:.2f} ± {mean_of(a - ratio * b)[1] / b.mean():.2f}"
+
+
+def vllm_rows(settings: Settings) -> Iterator[list[str]]:
+    source, logits = real_model(), settings.scratch / "logits.pt"
+    windows = tokenize(Text(TEXTS / FOR_EVAL), locate(source), 1024).windows()
+    with started("vllm", settings.scratch) as ask:
+        for scheme in SCHEMES:
+            folders = conversions(settings, "135m", scheme)
+            plain, ours = (
+                in_vllm(ask, folders[by], source, windows, logits)[0] for by in ("plain", "ours")
+            )
+            yield [scheme.upper(), f"{plain:.4f}", f"{ours:.4f}", f"{ours / plain:.2f}"]
 
 
 def cost_rows(settings: Settings) -> Iterator[list[str]]:

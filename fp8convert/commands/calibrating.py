@@ -13,7 +13,7 @@ from fp8convert.planning.input_scales import groups_to_calibrate
 from fp8convert.planning.planner import Conversion, Inputs
 from fp8convert.planning.settings import StaticScales
 from fp8convert.quant.devices import Device
-from fp8convert.rounding import calibrate, method
+from fp8convert.rounding import calibrate, method, resources
 from fp8convert.rounding.products import Products
 from fp8convert.storage.sources import JoinedFiles
 
@@ -46,22 +46,26 @@ def with_rounding(
     how: RunOptions,
     report: Progress,
 ) -> Inputs:
-    """The same run gives the static scales. The rounded weights join `files`."""
+    """The same run gives the static scales. The rounded weights join `files`. A dry run only checks."""
     source, plan, text = inputs.source, conversion.plan, own_text or built_in(FOR_ROUNDING)
     is_auto = how.device.kind == "auto"  # no device promises these bytes, so take the fastest
     place = torch_device("auto" if is_auto else calibration.device_for(how.device, report))
     windows = calibrate.windows_of(text, bool(own_text), source)
+    needs = Note(resources.check_memory(source, plan.files, windows.tokens, place))
+    if how.dry_run:
+        return inputs._replace(notes=[*inputs.notes, *windows.notes, needs])
     made_by = f"{method.NAME} {text.digest} {place.type}"
-    with rounded_files(plan, files, how, made_by) as rounded, calibrate.threads(how.limits.threads):
+    with rounded_files(plan, files, how, made_by) as rounded, resources.threads(how.limits.threads):
+        report.add([*windows.notes, needs])
         files.prepare(source.listing.shards, progress=report.on_terminal)
-        model, products = Model(files, source, place), Products(files, plan.files, place)
-        calibrate.check_memory(model, products, windows.tokens, report)
+        model = Model(files, source, place, cached=False)
+        products = Products(files, plan.files, place)
         groups = groups_to_calibrate(conversion.decisions)
         peaks = calibration.Peaks(model, conversion.settings.calibrates_cache, groups)
         calibrate.round_weights(model, products, windows.seen, rounded, peaks, report)
         found = calibrate.checked(model, products, windows, text, rounded, report)
         files.check_unchanged(plan.source_files)
-    inputs = _with_found(inputs, conversion, peaks.result(windows.tokens, windows.notes))
+    inputs = _with_found(inputs, conversion, peaks.result(windows.tokens))
     if found.applied:
         finder = partial(rounded.find, prefix=files.join(rounded))
         return inputs._replace(calibration=found, rounded=finder)

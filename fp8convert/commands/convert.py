@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from fp8convert.arguments import PathLike
@@ -126,7 +126,8 @@ def convert(
         options,
         download=download and not dry_run,
         begun=begun,
-        run_on=None if dry_run else how,
+        scales_on=None if dry_run else how.device,
+        output=replace(how, dry_run=dry_run),
         report=report,
     )
     planned = None

@@ -13,6 +13,7 @@ from fp8convert.commands.prepare import prepare, shared_fields
 from fp8convert.engines.support import EngineVerdict
 from fp8convert.formats.checkpoint import KV_TENSOR
 from fp8convert.lora.survival import MergedAdapter
+from fp8convert.messages import Note
 from fp8convert.model.names import template_of
 from fp8convert.planning.planner import Conversion
 from fp8convert.storage.account import Part
@@ -83,7 +84,11 @@ def plan(src: PathLike, *, tp: int | None = None, **options: "Unpack[Options]") 
         tp: A tensor-parallel size to try besides 1, 2, 4 and 8.
     """
     sizes = parse_sizes(tp)
-    return plan_result(src, *prepare(src, options), sizes)
+    conversion, files = prepare(src, options)
+    if conversion.plan.is_calibrated:
+        text = "--calibrate takes twice that disk. `convert --dry-run` checks its memory."
+        conversion = conversion.with_notes([Note(text)])
+    return plan_result(src, conversion, files, sizes)
 
 
 def plan_result(

@@ -36,10 +36,11 @@ def prepare(
     *,
     download: bool = False,
     begun: Template | None = None,
-    run_on: Device | RunOptions | None = None,
+    scales_on: Device | None = None,
+    output: RunOptions | None = None,
     report: Progress | None = None,
 ) -> tuple[Conversion, JoinedFiles]:
-    """Without `run_on`, no text is run. Rounding needs the run's options, for its folder."""
+    """Static scales are calibrated only `scales_on` a device, and codes only for an `output`."""
     text, files = _calibration_text(options), JoinedFiles()
     request = parse_request(options, TextOrigin(text.name, text.digest) if text else None)
     inputs = _opened(src, options, request, files, download)
@@ -65,20 +66,19 @@ def prepare(
             "static without --kv-scales. Add one of those."
         )
     conversion = checked(judged(conversion, inputs), files)
-    if run_on and conversion.settings.calibrates:  # it is slow, so it follows every check
-        # Weights that the text never reaches stay in bf16, so the layout may change once more.
-        check_installed()
-        from fp8convert.commands.calibrating import with_rounding, with_scales
+    rounds = request.calibrate and output
+    if not (rounds or (scales_on and conversion.settings.calibrates)):
+        return conversion, files
+    check_installed()  # running a text is slow, so it follows every check
+    from fp8convert.commands.calibrating import with_rounding, with_scales
 
-        report = report or Progress(False)
-        if isinstance(run_on, Device):
-            inputs = with_scales(inputs, conversion, files, text, run_on, report)
-        elif request.calibrate:
-            inputs = with_rounding(inputs, conversion, files, text, run_on, report)
-        else:
-            inputs = with_scales(inputs, conversion, files, text, run_on.device, report)
-        conversion = checked(judged(plan_conversion(request, inputs), inputs), files)
-    return conversion, files
+    report = report or Progress(False)
+    if rounds:
+        inputs = with_rounding(inputs, conversion, files, text, rounds, report)
+    elif scales_on:
+        inputs = with_scales(inputs, conversion, files, text, scales_on, report)
+    # Weights that the text never reaches get no input scale, so the layout may change once more.
+    return checked(judged(plan_conversion(request, inputs), inputs), files), files
 
 
 def prepare_dequantizing(

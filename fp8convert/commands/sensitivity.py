@@ -80,8 +80,9 @@ def sensitivity(
     from fp8convert.evaluate.activations import Activations
 
     place = memory.torch_device(device)
-    run_on = parse_device(place)
-    conversion, files = prepare(src, options, download=download, run_on=run_on, report=report)
+    conversion, files = prepare(
+        src, options, download=download, scales_on=parse_device(place), report=report
+    )
     source, settings, groups = conversion.source, conversion.settings, groups_of(conversion)
     assert conversion.output
     activations = Activations(conversion.output, conversion.scales.inputs or {}, activation_scales)

@@ -80,7 +80,7 @@ class Peaks:
         self.add_inputs(hidden, model.head_weight)
         return hidden
 
-    def result(self, tokens: int, notes: Sequence[Note]) -> Calibration:
+    def result(self, tokens: int, notes: Sequence[Note] = ()) -> Calibration:
         peaks = *self._of_cache.values(), *self._of_inputs.values()
         if not all(peak.isfinite().all() for peak in peaks):
             raise Fp8ConvertError(

@@ -121,6 +121,7 @@ class Model:
         checkpoint: Checkpoint,
         device: torch.device,
         source: Checkpoint | None = None,
+        cached: bool = True,
     ) -> None:
         """Experts that were split are fused again as `source` has them."""
         self.checkpoint, self.device, self._files = checkpoint, device, files
@@ -128,7 +129,7 @@ class Model:
         self.used: set[str] = set()  # the stored matrices that a run has read
         self._blank = False
         sizes = [4 * prod(tensor.shape) for tensor in checkpoint.tensors.values()]
-        self._cache = Cache(sum(sizes), max(sizes), available_memory(device))
+        self._cache = Cache(sum(sizes), max(sizes), available_memory(device) if cached else 0)
         self.network = self._build(source or checkpoint)
         self.used.clear()
         parts = (m for m in self.network.modules() if isinstance(m, transformers.PreTrainedModel))

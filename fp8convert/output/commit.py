@@ -55,6 +55,7 @@ class RunOptions:
     overwrite: bool
     rank: Rank
     ray: str | None
+    dry_run: bool = False
 
     @classmethod
     def parse(

@@ -1,7 +1,6 @@
-"""A calibration from start to end: the text, the memory, the rounding, and the held-back check."""
+"""A calibration from start to end: the text, the rounding, and the held-back check."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,30 +8,27 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate.calibration import MOST_TOKENS, Peaks
 from fp8convert.evaluate.deferred import Deferred, multiply
-from fp8convert.evaluate.memory import available_memory, freeing_at_once
+from fp8convert.evaluate.memory import freeing_at_once
 from fp8convert.evaluate.models import Model, Product, failures_of
 from fp8convert.evaluate.scoring import figures_of, token_terms
 from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
-from fp8convert.evaluate.windows import WINDOW, tokenize
+from fp8convert.evaluate.windows import tokenize
 from fp8convert.formats.checkpoint import Checkpoint
-from fp8convert.messages import Note, Progress, counted, format_size
-from fp8convert.model.names import experts_module, layer_of
+from fp8convert.messages import Note, Progress, counted
+from fp8convert.model.names import layer_of
 from fp8convert.output.rounded import RoundedFiles
 from fp8convert.planning.calibrated import CalibratedRounding, HeldBack
 from fp8convert.rounding import lockstep, method
 from fp8convert.rounding.products import Products
+from fp8convert.rounding.resources import BATCHES
 from fp8convert.rounding.resuming import Layers, States
 from fp8convert.rounding.statistics import Pair
-from fp8convert.rounding.streams import STRIP_VALUES, Streams
-from fp8convert.stream.buffers import usable_cores
-from fp8convert.stream.jobs import Job
+from fp8convert.rounding.streams import Streams
 
 _GENERAL_TOKENS = 2048
 _HELD_BACK = slice(3, 32, 8)  # the windows of a user's text: one in eight, and at most four
-_BATCHES = 4  # each has two threads, and its own passing tensors
 
 
 class Windows(NamedTuple):
@@ -63,45 +59,6 @@ def windows_of(text: Text, is_own: bool, source: Checkpoint) -> Windows:
     return Windows(seen, held_back, notes)
 
 
-def memory_needed(source: Checkpoint, jobs: Sequence[Job], tokens: int) -> tuple[int, int]:
-    """Return the bytes that one weight takes while it is rounded, and those that the text takes."""
-    shapes = [job.target.values.shape for job in jobs if layer_of(job.target.name) is not None]
-    largest = max(job.target.values.rows * job.target.values.cols for job in jobs)
-    widest = max((cols for _, cols in shapes), default=0)
-    dense = (t for n, t in source.tensors.items() if layer_of(n) is not None and len(t.shape) == 2)
-    inner = max((max(t.shape) for t in dense if not experts_module(t.name)), default=0)
-    hidden = source.rules.architecture.hidden or widest
-    # A stopped run holds a layer's inner values and four hidden states, or attention's eight.
-    held = 2 * tokens * max(inner + 4 * hidden, 8 * hidden)
-    moving = 3 * inner * tokens // _BATCHES
-    rounding = max(widest, hidden) ** 2 + 5 * largest + 5 * min(largest, STRIP_VALUES)
-    return 4 * max(moving, rounding), 4 * held
-
-
-def check_memory(model: Model, products: Products, tokens: int, report: Progress) -> None:
-    fixed, for_text = memory_needed(model.checkpoint, products.jobs, tokens)
-    needed, available = fixed + for_text, available_memory(model.device)
-    if needed > available:
-        fitting = (available - fixed) * tokens // for_text
-        shorter = f", or a --calibration-text of {fitting:,} tokens" if fitting > WINDOW else ""
-        raise Fp8ConvertError(
-            f"Calibrating on {tokens:,} tokens needs about {format_size(needed)} more memory on "
-            f"{model.device}, which has {format_size(available)} left. Give the job more{shorter}."
-        )
-    report.say(f"calibration: {tokens:,} tokens on {model.device}, in about {format_size(needed)}")
-
-
-@contextmanager
-def threads(most: int | None) -> Iterator[None]:
-    """torch counts the machine's cores, also where a container's quota allows fewer."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(min(before, most or usable_cores()))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 def round_weights(
     model: Model,
     products: Products,
@@ -111,7 +68,7 @@ def round_weights(
     report: Progress,
 ) -> None:
     full = [window for window in windows if len(window) == len(windows[0])]
-    batches = *torch.stack(full).chunk(_BATCHES), *(last[None] for last in windows[len(full) :])
+    batches = *torch.stack(full).chunk(BATCHES), *(last[None] for last in windows[len(full) :])
 
     def forward(run: int, product: Product) -> None:
         """Even runs are the source's."""

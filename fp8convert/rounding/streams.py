@@ -23,9 +23,9 @@ from fp8convert.quant.schemes import ONE_WEIGHT, Scheme
 from fp8convert.rounding import method
 from fp8convert.rounding.lockstep import Run
 from fp8convert.rounding.products import Member, Products
+from fp8convert.rounding.resources import STRIP_VALUES
 from fp8convert.rounding.statistics import Pair, Statistics, quantized_inputs
 
-STRIP_VALUES = 1 << 22  # that are rounded at once
 Observer = Callable[[Tensor, Deferred], None]  # sees each product of the source
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import fp8convert
 from fp8convert import Fp8ConvertError, convert
 from fp8convert.evaluate.texts import FOR_CALIBRATION, Text
-from fp8convert.rounding import calibrate, method
+from fp8convert.rounding import method, resources
 from tests.checkpoints import load, raw
 from tests.models import add_tokenizer, tiny_model
 from tests.rounding.conftest import GENERAL_TOKENS
@@ -210,10 +210,13 @@ def test_what_cannot_be_calibrated_is_refused_by_name(model_of, dst, options, na
     assert not dst.exists()
 
 
-def test_too_little_memory_stops_it_before_it_starts(model_of, dst, monkeypatch):
-    monkeypatch.setattr(calibrate, "available_memory", lambda device: 100_000_000)
-    with pytest.raises(Fp8ConvertError, match=r"100\.0 MB left.*--calibration-text of \d,\d{3} "):
-        convert(model_of("llama"), dst, calibrate=True)
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_too_little_memory_stops_it_before_it_starts(model_of, dst, monkeypatch, dry_run):
+    monkeypatch.setattr(resources, "available_memory", lambda device: 100_000_000)
+    with pytest.raises(
+        Fp8ConvertError, match=r"100\.0 MB of memory left.*--calibration-text of \d,\d{3} "
+    ):
+        convert(model_of("llama"), dst, calibrate=True, dry_run=dry_run)
     assert not dst.exists()
 
 

@@ -5,11 +5,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fp8convert import convert, eval
-from fp8convert.evaluate.texts import FOR_EVAL, built_in
+from fp8convert.evaluate.texts import FOR_EVAL, FOR_ROUNDING, built_in
 from fp8convert.evaluate.windows import tokenize
 from fp8convert.storage.sources import locate
 from tests.checkpoints import edited, load
-from tests.models import add_tokenizer
+from tests.models import add_tokenizer, tiny_model
 from tests.serving.test_answers import BROKEN, RIGHT, error_in
 from tools.sweep import tiny
 
@@ -31,6 +31,23 @@ def in_vllm(ask, folder, source, windows, scratch):
             theirs = model(window[None]).logits[0, :-1].log_softmax(-1)
         each.append((theirs.exp() * (theirs - logits.float().log_softmax(-1))).sum(-1))
     return torch.cat(each).mean().item(), found["input_scales"]
+
+
+@VLLM
+@pytest.mark.parametrize("scheme", ["block", "nvfp4"])
+def test_vllms_own_logits_show_the_gain_of_calibration(ask, engine, scheme, tmp_path):
+    source, text = tmp_path / "source", tmp_path / "text.txt"
+    tiny_model("qwen3").save_pretrained(source)
+    add_tokenizer(source)
+    text.write_text(next(built_in(FOR_ROUNDING).pieces())[:4000])
+    convert(source, tmp_path / "plain", scheme=scheme)
+    convert(source, tmp_path / "out", scheme=scheme, calibrate=True, calibration_text=text)
+    windows = tokenize(built_in(FOR_EVAL), locate(source), 128).windows()
+    plain, calibrated = (
+        in_vllm(ask, tmp_path / name, source, windows, tmp_path / "logits.pt")[0]
+        for name in ("plain", "out")
+    )
+    assert calibrated < 0.8 * plain
 
 
 @VLLM
