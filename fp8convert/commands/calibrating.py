@@ -46,7 +46,7 @@ def with_rounding(
     how: RunOptions,
     report: Progress,
 ) -> Inputs:
-    """The same run gives the static scales. The rounded weights join `files`. A dry run only checks."""
+    """One run gives the static scales too. The codes join `files`. A dry run only checks."""
     source, plan, text = inputs.source, conversion.plan, own_text or built_in(FOR_ROUNDING)
     is_auto = how.device.kind == "auto"  # no device promises these bytes, so take the fastest
     place = torch_device("auto" if is_auto else calibration.device_for(how.device, report))

@@ -62,7 +62,7 @@ def prepare(
     conversion = plan_conversion(request, inputs)
     if text and not conversion.settings.calibrates:
         raise Fp8ConvertError(
-            "--calibration-text is for --calibrate, for --activations static, or for --kv-cache "
+            "--calibration-text is for --activations static, for --calibrate, or for --kv-cache "
             "static without --kv-scales. Add one of those."
         )
     conversion = checked(judged(conversion, inputs), files)
