@@ -88,7 +88,7 @@ def test_each_scheme_keeps_its_format_and_has_less_error(model_of, tmp_path, cal
         ("qwen3_next", {}),
         ("llama4_text", {}),  # experts stored as [E, in, out], which all tokens pass
         ("qwen3_vl_moe", {}),
-        ("qwen3_moe", {"experts": "mxfp4"}),
+        ("qwen3_moe", {"experts": "mxfp4", "engine": "vllm"}),
     ],
     ids=str,
 )
