@@ -28,8 +28,8 @@ from tests.serving.test_static import in_vllm
 TEXTS = Path(fp8convert.__file__).parent / "evaluate"
 SCHEMES = {"fp8": "block", "nvfp4": "nvfp4"}
 MODELS = {  # its name, the tokens of each text, and the schemes
-    "135m": ("SmolLM2-135M", 4096, ("fp8", "nvfp4")),
-    "1.7b": ("SmolLM2-1.7B", 1536, ("fp8", "nvfp4")),
+    "135m": ("SmolLM2-135M", 3072, ("fp8", "nvfp4")),
+    "1.7b": ("SmolLM2-1.7B", 1024, ("fp8", "nvfp4")),
     "granite": ("Granite 3.1 1B-A400M", 3072, ("fp8",)),
 }
 Terms = dict[str, torch.Tensor]  # each token's KL, by text
