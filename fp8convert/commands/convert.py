@@ -94,7 +94,7 @@ def convert(
             for what is calibrated: a calibration runs on the CPU unless this names a GPU.
         threads: At most this many. By default, one for each core that the process may use.
         max_memory: For the buffers, in bytes or as `256MiB`. By default 128 MiB.
-        download: Put a Hub source into the Hub cache instead of streaming it.
+        download: Put a Hub source into the Hub cache instead of streaming it, as `calibrate` does.
         overwrite: Replace an earlier conversion in `dst`.
         rank: This process's place among `world_size`, or `auto` to ask torchrun or srun.
         world_size: The number of processes that share `dst`.
@@ -121,10 +121,11 @@ def convert(
         open_repo(upload)
     earlier = None if how.overwrite else unfinished_choices(how.folder)
     begun = Template(format=earlier["format"]) if earlier and earlier.get("format") else None
+    downloads = download or bool(options.get("calibrate"))  # which reads each weight many times
     conversion, files = prepare(
         src,
         options,
-        download=download and not dry_run,
+        download=downloads and not dry_run,
         begun=begun,
         scales_on=None if dry_run else how.device,
         output=replace(how, dry_run=dry_run),

@@ -16,7 +16,7 @@ from fp8convert.evaluate.scoring import figures_of, token_terms
 from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
 from fp8convert.evaluate.windows import tokenize
 from fp8convert.formats.checkpoint import Checkpoint
-from fp8convert.messages import Note, Progress, counted
+from fp8convert.messages import Note, Progress, counted, listed
 from fp8convert.model.names import layer_of
 from fp8convert.output.rounded import RoundedFiles
 from fp8convert.planning.calibrated import CalibratedRounding, HeldBack
@@ -82,19 +82,15 @@ def round_weights(
     with failures_of(f"run {source.name}"), torch.no_grad(), freeing_at_once(), layers.wrapped():
         states = States(rounded.states, len(forwards), model, layers, peaks)
         if rounded.sizes:
-            finished = (
-                f"{counted(states.done, 'layer')} and {counted(len(rounded.sizes), 'weight')}"
-            )
-            report.note(f"Resuming an earlier calibration, after {finished}.")
+            finished = counted(states.done, "layer"), counted(len(rounded.sizes), "weight")
+            report.note(f"Resuming an earlier calibration, after {listed(finished)}.")
         left = (job for job in products.jobs if layer_of(job.target.name) not in range(states.done))
         with (
             report.counting("calibrating", sum(job.size for job in left)) as advance,
             lockstep.started(model, forwards) as runs,
         ):
-            pairs, experts = (
-                list(map(Pair, runs[::2], runs[1::2])),
-                source.rules.architecture.experts,
-            )
+            pairs = list(map(Pair, runs[::2], runs[1::2]))
+            experts = source.rules.architecture.experts
             Streams(pairs, products, rounded, experts, peaks.add_inputs, advance).run()
 
 

@@ -15,11 +15,15 @@ from fp8convert.stream.buffers import usable_cores
 from fp8convert.stream.jobs import OutputFile
 
 BATCHES = 4  # of windows. Each has two threads, and only one batch moves at a time
-STRIP_VALUES = 1 << 22  # of a weight, that are rounded at once
+
+
+def strip_values(device: torch.device) -> int:
+    """Return how many of a weight's values are rounded at once. A GPU has a thread for each row."""
+    return 1 << 26 if device.type == "cuda" else 1 << 22
 
 
 def memory_needed(
-    source: Checkpoint, outputs: Iterable[OutputFile], tokens: int
+    source: Checkpoint, outputs: Iterable[OutputFile], tokens: int, device: torch.device
 ) -> tuple[int, int]:
     """Return the bytes for the work on one weight, and those that the stopped runs hold."""
     targets = (job.target for file in outputs for job in file.jobs)
@@ -32,7 +36,7 @@ def memory_needed(
     # A stopped run holds a layer's inner values and four hidden states, or attention's eight.
     held = 2 * tokens * max(inner + 4 * hidden, 8 * hidden)
     moving = 3 * inner * tokens // BATCHES
-    rounding = widest**2 + 5 * largest + 5 * min(largest, STRIP_VALUES)
+    rounding = widest**2 + 5 * largest + 5 * min(largest, strip_values(device))
     return 4 * max(moving, rounding), 4 * held
 
 
@@ -40,7 +44,7 @@ def check_memory(
     source: Checkpoint, outputs: Iterable[OutputFile], tokens: int, device: torch.device
 ) -> str:
     """Return what the calibration will take, in words."""
-    for_weight, for_text = memory_needed(source, outputs, tokens)
+    for_weight, for_text = memory_needed(source, outputs, tokens, device)
     needed, available = for_weight + for_text, available_memory(device)
     text = f"Calibrating on {tokens:,} tokens needs about {format_size(needed)} on {device}"
     if needed <= available:

@@ -23,7 +23,7 @@ from fp8convert.quant.schemes import ONE_WEIGHT, Scheme
 from fp8convert.rounding import method
 from fp8convert.rounding.lockstep import Run
 from fp8convert.rounding.products import Member, Products
-from fp8convert.rounding.resources import STRIP_VALUES
+from fp8convert.rounding.resources import strip_values
 from fp8convert.rounding.statistics import Pair, Statistics, quantized_inputs
 
 Observer = Callable[[Tensor, Deferred], None]  # sees each product of the source
@@ -125,7 +125,7 @@ class Streams:
         if not scheme.element.packed:
             grid = np.ascontiguousarray(data.repeat(data.scale_values, ONE_WEIGHT))
             scales = member.oriented(torch.from_numpy(grid))
-        height = max(STRIP_VALUES // len(cross), 1)
+        height = max(strip_values(cross.device) // len(cross), 1)
         for start in range(0, len(source), height):
             rows = slice(start, start + height)
             weight, places = source[rows].T.contiguous(), member.places[rows]
