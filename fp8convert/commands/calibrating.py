@@ -55,7 +55,11 @@ def with_rounding(
     if how.dry_run:
         return inputs._replace(notes=[*inputs.notes, *windows.notes, needs])
     made_by = f"{method.NAME} {text.digest} {place.type}"
-    with rounded_files(plan, files, how, made_by) as rounded, resources.threads(how.limits.threads):
+    room = resources.disk_for_states(source, windows.tokens)
+    with (
+        rounded_files(plan, files, how, made_by, room) as rounded,
+        resources.threads(how.limits.threads),
+    ):
         report.add([*windows.notes, needs])
         files.prepare(source.listing.shards, progress=report.on_terminal)
         model = Model(files, source, place, cached=False)

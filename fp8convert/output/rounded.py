@@ -1,11 +1,12 @@
 """The weights that a calibration has rounded, kept in the hidden folder until the commit.
 
-Each is a file with its codes and scales. A killed run finds them again, and the executor copies
-them into the shards.
+Each is a file with its codes, its scales and a checksum. A killed run finds them again, and the
+executor copies them into the shards.
 """
 
 import hashlib
 import shutil
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate, takewhile
@@ -32,7 +33,8 @@ class RoundedFiles(Files):
     def __init__(self, folder: Path) -> None:
         self.folder, self.origin = folder, Origin(ROUNDED)
         self.states = folder / ".states"  # of the runs, after the last finished layers
-        self.sizes = {path.name: path.stat().st_size for path in folder.glob("[!.]*")}
+        paths = (path for path in folder.glob("[!.]*") if path.is_file())
+        self.sizes = {path.name: len(data) for path in paths if (data := read_checked(path))}
 
     def label(self, name: str = "") -> str:
         return str(self.folder / name)
@@ -64,8 +66,23 @@ class RoundedFiles(Files):
 
     def save(self, data: WeightData) -> None:
         name, contents = _name_of(data.weight), b"".join(array.data for array in data.arrays)
-        replace_file(self.folder / name, contents)
+        write_checked(self.folder / name, contents)
         self.sizes[name] = len(contents)
+
+
+def write_checked(path: Path, data: bytes) -> None:
+    replace_file(path, data + _checksum(data))
+
+
+def read_checked(path: Path) -> memoryview | None:
+    """Return what `write_checked` wrote, or None if it is damaged. Such a file is made again."""
+    with explained(f"read {path}"):
+        stored = memoryview(path.read_bytes())
+    return stored[:-4] if stored[-4:] == _checksum(stored[:-4]) else None
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    return zlib.crc32(data, 1).to_bytes(4, "little")  # from 1, so that zeros do not pass
 
 
 def _name_of(target: Weight) -> str:
@@ -74,16 +91,17 @@ def _name_of(target: Weight) -> str:
 
 @contextmanager
 def rounded_files(
-    plan: Plan, files: JoinedFiles, options: RunOptions, method: str
+    plan: Plan, files: JoinedFiles, options: RunOptions, method: str, for_states: int
 ) -> Iterator[RoundedFiles]:
     """Make the checks that would stop `write_output`, and hold the folder while it is calibrated.
 
     `plan` still lacks the calibration's results. `method` is all else that the codes depend on.
+    The runs' states will take `for_states` bytes.
     """
     path, hidden = options.folder, options.folder / STAGING
     record = build_record(plan, files)
-    identities = list(map(files.identity, plan.source_files))
-    folder = Staging.folder_for(hidden / ROUNDED, record | {"made": [method, *identities]})
+    made = [method, repr(plan.config), *map(files.identity, plan.source_files)]
+    folder = Staging.folder_for(hidden / ROUNDED, record | {"made": made})
     with explained(f"write to {path}"), ExitStack() as stack:
         check_place(path, files.places(plan.source_files))
         missing = list(takewhile(lambda folder: not folder.exists(), (path, *path.parents)))
@@ -97,12 +115,13 @@ def rounded_files(
         compares = existing.finished and not options.overwrite
         owns_record = not (compares or files_listed(existing.record))
         for other in hidden.glob(f"{ROUNDED}/*"):
-            if other != folder:
+            if other != folder and other.is_dir():
                 shutil.rmtree(other)
         rounded = RoundedFiles(folder)
         if owns_record:
             shutil.rmtree(existing.staging_folder(), ignore_errors=True)
         needed = plan.output_bytes * (1 if compares else 2) - sum(rounded.sizes.values())
+        needed += 0 if rounded.states.exists() else for_states
         check_room(path, needed, beside_another=existing.finished and not compares)
         folder.mkdir(parents=True, exist_ok=True)
         if owns_record:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fp8convert.messages import counted
+
 
 @dataclass(frozen=True, kw_only=True)
 class HeldBack:
@@ -39,5 +41,5 @@ class CalibratedRounding:
     def describe(self) -> str:
         if not self.applied:
             return "to nearest, since calibration was not better on the held-back text"
-        rest = f"; {self.nearest:,} weights that they do not reach or change, to nearest"
+        rest = f"; {counted(self.nearest, 'weight')} to nearest"
         return f"calibrated on {self.tokens:,} tokens{rest if self.nearest else ''}"

@@ -48,9 +48,10 @@ def windows_of(text: Text, is_own: bool, source: Checkpoint) -> Windows:
     joined = [token for part in tokens.parts for token in part]
     seen, notes = tokens._replace(parts=[joined]).windows(), list(tokens.notes)
     held_back = {"general": general.windows()}
-    if is_own and seen[_HELD_BACK]:
-        held_back["own"] = seen[_HELD_BACK]
-        del seen[_HELD_BACK]
+    own = range(len(seen) - 1)[_HELD_BACK]  # the last may be a few tokens
+    if is_own and own:
+        held_back["own"] = [seen[at] for at in own]
+        seen = [window for at, window in enumerate(seen) if at not in own]
     elif is_own:
         advice = "Give 8,000 or more, or none for the built-in text."
         notes.append(Note(f"The calibration text has only {len(joined)} tokens. {advice}", True))
@@ -80,7 +81,7 @@ def round_weights(
     layers, source = Layers(model), model.checkpoint
     forwards = [partial(forward, run) for run in range(2 * len(batches))]
     with failures_of(f"run {source.name}"), torch.no_grad(), freeing_at_once(), layers.wrapped():
-        states = States(rounded.states, len(forwards), model, layers, peaks)
+        states = States(rounded, len(forwards), model, layers, peaks)
         if rounded.sizes:
             finished = counted(states.done, "layer"), counted(len(rounded.sizes), "weight")
             report.note(f"Resuming an earlier calibration, after {listed(finished)}.")

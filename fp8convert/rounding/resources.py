@@ -40,6 +40,11 @@ def memory_needed(
     return 4 * max(moving, rounding), 4 * held
 
 
+def disk_for_states(source: Checkpoint, tokens: int) -> int:
+    """Both models' hidden states are kept after two layers, in fp32, and a third's are written."""
+    return 2 * 3 * 4 * tokens * (source.rules.architecture.hidden or 0)
+
+
 def check_memory(
     source: Checkpoint, outputs: Iterable[OutputFile], tokens: int, device: torch.device
 ) -> str:

@@ -12,10 +12,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from fp8convert.errors import Fp8ConvertError, explained
+from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate.calibration import Peaks
 from fp8convert.evaluate.models import Model
-from fp8convert.storage.writer import replace_file
+from fp8convert.output.rounded import RoundedFiles, read_checked, write_checked
 
 _PROBE_TOKENS = 4
 Around = Callable[[int, Callable[[], Any]], Any]  # gets a layer's number, and a call that runs it
@@ -53,37 +53,45 @@ class Layers:
 class States:
     """`done` is the number of layers that all runs skip."""
 
-    def __init__(self, folder: Path, runs: int, model: Model, layers: Layers, peaks: Peaks) -> None:
-        self._folder, self._model, self._layers, self._peaks = folder, model, layers, peaks
-        saved = [
-            {int(path.suffix[1:]) for path in folder.glob(f"{run}-of-{runs}.*")}
-            for run in range(runs)
-        ]
-        self._runs, self.done = runs, max(set.intersection(*saved), default=0)
-        if self.done and not self._can_skip():
-            self.done = 0
+    def __init__(
+        self, rounded: RoundedFiles, runs: int, model: Model, layers: Layers, peaks: Peaks
+    ) -> None:
+        self._rounded, self._model, self._layers, self._peaks = rounded, model, layers, peaks
+        self._runs, self._outputs = runs, dict[int, Any]()
+        endings = {path.suffix[1:] for path in rounded.states.glob("*")}
+        for number in *sorted(map(int, filter(str.isdecimal, endings)), reverse=True), 0:
+            self.done = number
+            if self.done and self._load() and self._can_skip():
+                break
+            self._outputs.clear()
 
     def begin(self, run: int) -> None:
-        self._layers.begin(partial(self._around, run, [self._load(run)] if self.done else []))
+        self._layers.begin(partial(self._around, run))
 
-    def _around(self, run: int, saved: list[Any], number: int, forward: Callable[[], Any]) -> Any:
+    def _around(self, run: int, number: int, forward: Callable[[], Any]) -> Any:
         if number <= self.done:  # only the last of these outputs is used
-            return saved.pop() if number == self.done else _copy(saved[0])
+            return self._outputs.pop(run) if number == self.done else _copy(self._outputs[run])
         output, buffer = forward(), io.BytesIO()
-        torch.save((output, self._peaks.state), buffer)
-        replace_file(self._path(run, number), buffer.getvalue())
+        torch.save((output, self._peaks.state, list(self._rounded.sizes)), buffer)
+        write_checked(self._path(run, number), buffer.getvalue())
         self._path(run, number - 2).unlink(missing_ok=True)  # no run is more than one layer behind
         return output
 
-    def _load(self, run: int) -> Any:
-        path = self._path(run, self.done)
-        with explained(f"read {path}"):
-            output, state = torch.load(path, self._model.device, weights_only=True)
-        self._peaks.add_state(state)
-        return output
+    def _load(self) -> bool:
+        """Return whether all states after `done` layers are whole, and those layers' weights."""
+        for run in range(self._runs):
+            path = self._path(run, self.done)
+            if not (path.is_file() and (data := read_checked(path))):
+                return False
+            stored = torch.load(io.BytesIO(data), self._model.device, weights_only=True)
+            self._outputs[run], peaks, weights = stored
+            if not self._rounded.sizes.keys() >= set(weights):
+                return False
+            self._peaks.add_state(peaks)
+        return True
 
     def _path(self, run: int, number: int) -> Path:
-        return self._folder / f"{run}-of-{self._runs}.{number}"
+        return self._rounded.states / f"{run}-of-{self._runs}.{number}"
 
     def _can_skip(self) -> bool:
         """Try it on a few tokens. A family whose layers share keys needs all of them to run."""

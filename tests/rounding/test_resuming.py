@@ -1,4 +1,6 @@
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from fp8convert import Fp8ConvertError, convert, verify
 from fp8convert.rounding import streams
-from tests.checkpoints import contents
+from tests.checkpoints import contents, read_json
 from tests.models import FAMILIES, add_tokenizer
 from tests.output.killing import run_killed_at
 
@@ -54,7 +56,7 @@ def test_it_goes_on_after_the_finished_layers_to_the_same_bytes(
     assert contents(dst) == contents(tmp_path / "whole")
 
 
-def test_layers_that_share_keys_are_all_run_again(tmp_path, dst, calibrated, monkeypatch):
+def test_a_layer_whose_keys_a_later_one_shares_is_run_again(tmp_path, dst, calibrated, monkeypatch):
     sizes = FAMILIES["gemma3_text"] | {
         "num_hidden_layers": 3,
         "num_kv_shared_layers": 1,
@@ -68,7 +70,7 @@ def test_layers_that_share_keys_are_all_run_again(tmp_path, dst, calibrated, mon
     add_tokenizer(source)
     convert(source, tmp_path / "whole", **calibrated)
     interrupted_at("layers.2.mlp", monkeypatch, source, dst, **calibrated)
-    assert any("after 0 layers and" in note for note in convert(source, dst, **calibrated).notes)
+    assert any("after 1 layer and" in note for note in convert(source, dst, **calibrated).notes)
     assert contents(dst) == contents(tmp_path / "whole")
 
 
@@ -80,6 +82,41 @@ def test_a_source_that_was_trained_on_begins_anew(model_of, tmp_path, dst, calib
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
     convert(source, dst, overwrite=True, **calibrated)
     convert(source, tmp_path / "whole", **calibrated)
+    assert contents(dst) == contents(tmp_path / "whole")
+
+
+def test_a_changed_config_begins_anew(model_of, tmp_path, dst, calibrated, monkeypatch):
+    source = shutil.copytree(model_of("llama"), tmp_path / "source")
+    interrupted_at("layers.1.mlp", monkeypatch, source, dst, **calibrated)
+    config = read_json(source / "config.json") | {"hidden_act": "relu"}
+    (source / "config.json").write_text(json.dumps(config))
+    convert(source, dst, **calibrated)
+    convert(source, tmp_path / "whole", **calibrated)
+    assert contents(dst) == contents(tmp_path / "whole")
+
+
+def zero_a_part(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:9000] + bytes(512) + data[9512:])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        ("[0-9a-f]*", zero_a_part),
+        ("[0-9a-f]*", Path.unlink),
+        (".states/*", zero_a_part),
+        (".states/*", lambda path: path.write_bytes(b"")),
+        (".states/*", lambda path: shutil.copy(path, f"{path}.bak")),
+    ],
+)
+def test_a_damaged_file_is_made_again(
+    model_of, tmp_path, dst, calibrated, monkeypatch, pattern, damage
+):
+    convert(model_of("llama"), tmp_path / "whole", **calibrated)
+    interrupted_at("layers.1.self_attn.o_proj", monkeypatch, model_of("llama"), dst, **calibrated)
+    damage(min(dst.glob(f".*/rounded/*/{pattern}"), key=lambda path: path.stat().st_mtime_ns))
+    convert(model_of("llama"), dst, **calibrated)
     assert contents(dst) == contents(tmp_path / "whole")
 
 
