@@ -112,7 +112,7 @@ def measured(
     reference, found = Model(files, base, cpu), {}
     for name, path in texts.items():
         windows = tokenize(Text(path), base.files, tokens).windows()
-        found[name] = token_terms(reference, models, windows, Progress(False))
+        found[name] = token_terms(reference, models, windows, tokens, Progress(False))
     return [{name: found[name][side][:, 0] for name in texts} for side in range(len(sides))]
 
 

@@ -21,18 +21,19 @@ def score(
     product: Product = multiply,
 ) -> dict[str, float]:
     """Return the figures of `EvalResult`, each with its error, by the names of their fields."""
-    return figures_of(*token_terms(source, [(model, product)], windows, report))
+    at_once = tokens_at_once(source.checkpoint, WINDOW, source.device)
+    return figures_of(*token_terms(source, [(model, product)], windows, at_once, report))
 
 
 def token_terms(
     source: Model,
     models: Sequence[tuple[Model, Product]],
     windows: Sequence[torch.Tensor],
+    at_once: int,
     report: Progress,
 ) -> tuple[torch.Tensor, ...]:
     """Return each model's `_terms` for all tokens, from one run of the source."""
     terms = dict[int, torch.Tensor]()  # of each window: [tokens, models, terms]
-    at_once = tokens_at_once(source.checkpoint, WINDOW, source.device)
     with failures_of("run the model"), torch.no_grad():
         for batch, ids, predicts in batches(windows, at_once, report, "scoring"):
             states = [source.hidden(ids)[predicts]]

@@ -119,7 +119,7 @@ def checked(
         sides = [(model, partial(product, is_calibrated)) for is_calibrated in (False, True)]
         plain, calibrated = (
             {name: float(f"{figure:.4g}") for name, figure in figures_of(terms).items()}
-            for terms in token_terms(model, sides, cut, report)
+            for terms in token_terms(model, sides, cut, sum(map(len, cut)), report)
         )
         held_back.append(
             HeldBack(

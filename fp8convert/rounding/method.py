@@ -33,6 +33,20 @@ POOLED_TOKENS = 256  # of its layer's, that an expert's statistics are given bes
 _SLICE = 1024  # tokens, or columns, that are multiplied at once
 
 
+class Leash(NamedTuple):
+    """How far a row may go from the source's, in parts of its norm.
+
+    A drift that comes from outliers can ask for any change. These are inside the bounds of `verify`.
+    """
+
+    stretch: float  # of the target, along the row
+    move: float  # of the target
+    error: float  # of the codes; beyond it, the row is rounded to nearest
+
+
+FP8_LEASH, FP4_LEASH = Leash(0.02, 0.06, 0.095), Leash(0.035, 0.16, 0.24)
+
+
 class Factor(NamedTuple):
     """R = L D L', with its columns in `order`. They are rounded from the last to the first."""
 
@@ -92,16 +106,19 @@ def _slices(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Iterator[tup
         yield from zip(batch.split(_SLICE), weight.split(_SLICE), strict=True)
 
 
-def target(weight: Tensor, cross: Tensor, found: Factor) -> Tensor:
-    """`cross` is Y' times the outputs that are wanted. The result has its columns in order."""
-    weight, known = weight[found.order], cross[found.order]
-    known.addcmul_(weight, found.ridge[:, None])
+def target(weight: Tensor, cross: Tensor, found: Factor, leash: Leash) -> Tensor:
+    """`cross` is Y' times the outputs that are wanted. All have their columns in `found.order`."""
+    known = cross.addcmul_(weight, found.ridge[:, None])
     if found.pooled is not None:
         known.addmm_(found.pooled, weight)
     solve_triangular(found.lower, known, upper=False, unitriangular=True, out=known)
     known /= found.importance[:, None]
     solve_triangular(found.lower.T, known, upper=True, unitriangular=True, out=known)
-    return weight.lerp_(known, _TRUST)
+    move, square = known.sub_(weight).mul_(_TRUST), weight.square().sum(0)
+    stretch = ((move * weight).sum(0) / square).nan_to_num(0, 0, 0)
+    move.addcmul_(weight, stretch.clamp(-leash.stretch, leash.stretch) - stretch)
+    share = leash.move * (square / move.square().sum(0)).sqrt()
+    return move.mul_(share.nan_to_num(0).clamp(max=1)).add_(weight)
 
 
 def round_columns(
@@ -111,7 +128,7 @@ def round_columns(
     given: Tensor | float,
     step: Callable[[Panel], None],
 ) -> tuple[Tensor, Tensor]:
-    """Return a code for each weight of the `target`, which is used up, and FP4's scales.
+    """Return a code for each weight of the `target`, which becomes their errors, and FP4's scales.
 
     FP8 is `given` each weight's scale, and FP4 its global one. `step` is `round_panel` or a kernel.
     """

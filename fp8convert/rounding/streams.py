@@ -120,6 +120,7 @@ class Streams:
         if torch.equal(member.oriented(self._products.values_of(data)), source):
             return data  # the source had these very codes
         found, scales = factor(scheme), None
+        leash = method.FP4_LEASH if scheme.element.packed else method.FP8_LEASH
         step = kernel_step if has_kernel(scheme, cross.device) else method.round_panel
         stored = member.oriented(torch.from_numpy(data.values))
         if not scheme.element.packed:
@@ -128,16 +129,20 @@ class Streams:
         height = max(strip_values(cross.device) // len(cross), 1)
         for start in range(0, len(source), height):
             rows = slice(start, start + height)
-            weight, places = source[rows].T.contiguous(), member.places[rows]
-            wanted = method.target(weight, cross.index_select(1, places.clamp(min=0)), found)
+            weight, places = source[rows].T.contiguous()[found.order], member.places[rows]
+            of_rows = cross.index_select(1, places.clamp(min=0))[found.order]
+            wanted = method.target(weight, of_rows, found, leash)
             if (places < 0).any():  # transformers has these rows in another matrix
-                wanted = wanted.where(places >= 0, weight[found.order])
+                wanted = wanted.where(places >= 0, weight)
             given = data.multiplier if scales is None else scales[rows].T.to(weight).contiguous()
+            move = wanted - weight
             codes, chosen = method.round_columns(wanted, found, scheme, given, step)
+            errors = move.sub_(wanted).square_().sum(0)
+            is_near = (errors <= leash.error**2 * weight.square().sum(0)).cpu()[:, None]
             if scales is None:
                 codes = codes[::2] | codes[1::2] << 4
-                data.scales[rows] = chosen.T.cpu().numpy()
-            stored[rows] = codes.T.cpu()
+                np.copyto(data.scales[rows], chosen.T.cpu().numpy(), where=is_near.numpy())
+            stored[rows] = codes.T.cpu().where(is_near, stored[rows])
         self._rounded.save(data)
         return data
 

@@ -125,6 +125,19 @@ def test_an_expert_that_sees_no_token_is_rounded_to_nearest(tmp_path, calibrated
     assert result.calibration.nearest == 3
 
 
+@pytest.mark.parametrize("scheme", ["block", "nvfp4"])
+def test_outliers_and_tiny_rows_leave_an_output_that_verifies(tmp_path, dst, calibrated, scheme):
+    model, source = tiny_model("qwen3"), tmp_path / "source"
+    model.model.layers[0].post_attention_layernorm.weight.data[:4] = 300
+    model.model.layers[1].self_attn.o_proj.weight.data[:128] *= 1e-3
+    model.save_pretrained(source)
+    add_tokenizer(source)
+    assert convert(source, dst, scheme=scheme, **calibrated).calibration.applied
+    assert not [
+        f.text for f in fp8convert.verify(dst, source=source).findings if f.severity == "error"
+    ]
+
+
 def test_it_follows_a_release_and_merges_an_adapter(model_of, tmp_path, calibrated):
     source, release, adapter = model_of("qwen3"), tmp_path / "release", tmp_path / "adapter"
     convert(source, release, recipe="qwen", keep="layers.0.mlp")
@@ -161,6 +174,7 @@ def test_a_calibration_that_does_harm_gives_the_plain_model(
     model_of, tmp_path, calibrated, monkeypatch
 ):
     monkeypatch.setattr(method, "_TRUST", -20.0)
+    monkeypatch.setattr(method, "FP8_LEASH", method.Leash(1, 1, 1))
     source, out = model_of("llama"), tmp_path / "out"
     convert(source, tmp_path / "plain")
     result = convert(source, out, **calibrated)
