@@ -12,11 +12,11 @@ import numpy as np
 
 from fp8convert.compare.inspections import Places, place_of
 from fp8convert.quant.dtypes import Floats
-from fp8convert.quant.schemes import WHOLE, Block
+from fp8convert.quant.schemes import ONE_WEIGHT, WHOLE, Block
 
 NOT_CHECKED = (
-    "changes to calibrated weights that are as small as calibration's own, such as a few wrong "
-    "codes or a light fine-tune; `fp8convert eval` measures the model"
+    "changes to calibrated weights that look like calibration's own, such as a few wrong codes or "
+    "a light fine-tune. They may still do harm, which `fp8convert eval` measures"
 )
 _RUN = 16  # the smallest group under one scale
 # docs/checks.md has the measurements behind these. Noise is in units of a weight's `size`, below.
@@ -25,6 +25,9 @@ _MOST_CHANGE = 1.75  # that counts: a column whose inputs are tiny may take any
 _STANDARD_ERRORS = 9.0  # the largest of a trillion Gaussian draws is about 7
 _SLOPE_OF_FP8, _SLOPE_OF_FP4 = 0.03, 0.05  # correcting earlier layers may stretch whole blocks
 _MOST_SLOPE, _SLACK = 0.6, 5.0  # misplaced rows have the slope -1, and as much noise to hide in
+# A model may hang on a single large weight, so each has a bound of its own, in parts of itself.
+_LARGE = 8  # times the root mean square of its row, and of the tile
+_CHANGE_OF_LARGE_FP8, _CHANGE_OF_LARGE_FP4 = 0.5, 0.9
 
 
 def beyond_calibration(a: Floats, b: Floats, block: Block, has_fp4: bool) -> Places:
@@ -51,6 +54,11 @@ def shares_of_bound(
         allowed = slope * square + variance + _STANDARD_ERRORS * np.sqrt(variance)
         allowed = np.minimum(allowed, _MOST_SLOPE * square + _SLACK)
         yield part, abs(product) / (allowed + 1e-6)
+    of_rows = (squared := a * a).mean(1, keepdims=True)
+    large = squared > _LARGE**2 * np.maximum(of_rows, of_rows.mean()) + 1e-10
+    most, shares = _CHANGE_OF_LARGE_FP4 if has_fp4 else _CHANGE_OF_LARGE_FP8, np.zeros_like(a)
+    shares[large] = abs(b[large] - a[large]) / np.maximum(abs(a[large]), abs(b[large])) / most
+    yield ONE_WEIGHT, shares
 
 
 def _runs(a: Floats, b: Floats, least_noise: float) -> tuple[Floats, Floats, Floats]:

@@ -36,15 +36,17 @@ _SLICE = 1024  # tokens, or columns, that are multiplied at once
 class Leash(NamedTuple):
     """How far a row may go from the source's, in parts of its norm.
 
-    A drift that comes from outliers can ask for any change. These are inside the bounds of `verify`.
+    A drift that comes from outliers can ask for any change. These are inside `verify`'s bounds.
     """
 
     stretch: float  # of the target, along the row
     move: float  # of the target
-    error: float  # of the codes; beyond it, the row is rounded to nearest
+    error: float  # of the codes
+    of_large: float  # the same for each weight over `_LARGE`, in parts of itself
 
 
-FP8_LEASH, FP4_LEASH = Leash(0.02, 0.06, 0.095), Leash(0.035, 0.16, 0.24)
+FP8_LEASH, FP4_LEASH = Leash(0.02, 0.06, 0.095, 0.4), Leash(0.035, 0.16, 0.24, 0.8)
+_LARGE = 8  # times the root mean square of its row
 
 
 class Factor(NamedTuple):
@@ -156,6 +158,14 @@ def round_columns(
 
 # Under these bounds nothing is infinite, so finite weights never give a NaN.
 _LARGEST, _LARGEST_ERROR = torch.finfo(torch.float32).max, 2.0**64
+
+
+def stayed_near(weight: Tensor, errors: Tensor, leash: Leash) -> Tensor:
+    """Return which rows may keep their codes. The others are rounded to nearest."""
+    weight, errors = weight.square(), errors.square()
+    mean = weight.mean(0)
+    has_strayed = (weight > _LARGE**2 * mean) & (errors > leash.of_large**2 * weight)
+    return (errors.mean(0) <= leash.error**2 * mean) & ~has_strayed.any(0)
 
 
 def round_panel(panel: Panel) -> None:

@@ -137,8 +137,7 @@ class Streams:
             given = data.multiplier if scales is None else scales[rows].T.to(weight).contiguous()
             move = wanted - weight
             codes, chosen = method.round_columns(wanted, found, scheme, given, step)
-            errors = move.sub_(wanted).square_().sum(0)
-            is_near = (errors <= leash.error**2 * weight.square().sum(0)).cpu()[:, None]
+            is_near = method.stayed_near(weight, move.sub_(wanted), leash).cpu()[:, None]
             if scales is None:
                 codes = codes[::2] | codes[1::2] << 4
                 np.copyto(data.scales[rows], chosen.T.cpu().numpy(), where=is_near.numpy())

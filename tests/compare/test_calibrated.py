@@ -10,8 +10,9 @@ import torch
 
 import fp8convert
 from fp8convert import Fp8ConvertError, convert, diff, plan, verify
-from fp8convert.compare.calibration_bound import NOT_CHECKED
+from fp8convert.compare.calibration_bound import NOT_CHECKED, beyond_calibration
 from fp8convert.compare.reports import Outline
+from fp8convert.quant.schemes import Block
 from fp8convert.storage.documents import MANIFEST
 from tests.checkpoints import DOWN, UP, edited, gaussian, read_json
 from tests.compare.gptq import calibrated
@@ -184,6 +185,17 @@ def test_damage_fails_under_the_looser_bound(source, made, dst, damage):
         result = diff(other, broken, calibrated=True)
         assert not result.ok
         assert Outline(result).lead.text.startswith(name)
+
+
+@pytest.mark.parametrize("has_fp4", [False, True])
+@pytest.mark.parametrize("factor", [0, -1])
+def test_one_large_weight_that_is_lost_or_flipped_fails(has_fp4, factor):
+    a = gaussian(64, 1536).float().numpy()
+    a[7, 300] = 10 * a.std()
+    b = a + 0.03 * gaussian(64, 1536, seed=1).float().numpy()
+    assert not beyond_calibration(a, b, Block(1, 16), has_fp4)
+    b[7, 300] *= factor
+    assert beyond_calibration(a, b, Block(1, 16), has_fp4)
 
 
 @pytest.mark.parametrize(("share", "scale"), [(1, 0), (0.3, 1)], ids=["unrelated", "tuned"])

@@ -174,7 +174,7 @@ def test_a_calibration_that_does_harm_gives_the_plain_model(
     model_of, tmp_path, calibrated, monkeypatch
 ):
     monkeypatch.setattr(method, "_TRUST", -20.0)
-    monkeypatch.setattr(method, "FP8_LEASH", method.Leash(1, 1, 1))
+    monkeypatch.setattr(method, "FP8_LEASH", method.Leash(1, 1, 1, 1))
     source, out = model_of("llama"), tmp_path / "out"
     convert(source, tmp_path / "plain")
     result = convert(source, out, **calibrated)
