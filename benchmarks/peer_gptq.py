@@ -1,5 +1,6 @@
 """llm-compressor's GPTQ, as `python peer_gptq.py SRC DST TEXT SCHEME` in a Python that has it."""
 
+import shutil
 import sys
 from copy import deepcopy
 from pathlib import Path
@@ -35,4 +36,5 @@ oneshot(
     num_calibration_samples=len(windows),
 )
 model.save_pretrained(dst, save_compressed=True)
-tokenizer.save_pretrained(dst)
+for name in "tokenizer.json", "tokenizer_config.json":  # transformers would save another tokenizer
+    shutil.copyfile(Path(src, name), Path(dst, name))

@@ -5,7 +5,6 @@ found by their values, which needs no knowledge of the family.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -47,22 +46,24 @@ class Products:
     def __init__(self, files: Files, outputs: Iterable[OutputFile], device: torch.device) -> None:
         self._files, self._device, self._cpu = files, device, open_cpu()
         self._peaks: dict[str, float] = {}
-        self._by_tensor = defaultdict[tuple[str, int], list[Job]](list)
         self.jobs = [job for file in outputs for job in file.jobs if job.target.scheme]
+        # By the source's tensor, and then by the place in a stack. A matrix has the place None.
+        self._by_tensor: dict[str, dict[int | None, list[Job]]] = {}
         for job in self.jobs:
-            tensor = job.source.tensor
+            tensor, place = job.source.tensor, None
+            if len(tensor.shape) > 2:
+                place = (job.source.values.offset - tensor.offset) * tensor.shape[0] // tensor.size
             if not is_table(tensor.name):
-                each = tensor.size // (tensor.shape[0] if len(tensor.shape) > 2 else 1)
-                index = (job.source.values.offset - tensor.offset) // each
-                self._by_tensor[tensor.name, index if len(tensor.shape) > 2 else -1].append(job)
+                self._by_tensor.setdefault(tensor.name, {}).setdefault(place, []).append(job)
 
     def jobs_in(self, weight: Deferred) -> list[Job]:
         """Return the jobs whose sources it is made from."""
-        keys = dict[tuple[str, int], None]()
+        found: dict[int, Job] = {}
         for name, start, stop in weight.leaves():
-            indices = [-1] if (name, -1) in self._by_tensor else range(start, stop)
-            keys |= dict.fromkeys((name, index) for index in indices)
-        return [job for key in keys for job in self._by_tensor.get(key, ())]
+            if jobs := self._by_tensor.get(name):
+                places = [None] if None in jobs else range(start, stop)
+                found |= {id(job): job for place in places for job in jobs.get(place, ())}
+        return list(found.values())
 
     def members(self, weight: Deferred, matrix: Tensor) -> Iterator[Member]:
         """`matrix` is the weight's value."""
