@@ -27,14 +27,14 @@ PANEL = 128  # the most columns in one step
 _ROWS_FOR_A_THREAD = 4096
 
 
-class Format(IntEnum):
+class PanelKind(IntEnum):
     FP8, NVFP4, MXFP4 = range(3)
 
     @staticmethod
-    def of(scheme: Scheme) -> "Format":
+    def of(scheme: Scheme) -> "PanelKind":
         if not scheme.element.packed:
-            return Format.FP8
-        return Format.NVFP4 if scheme.has_global_scale else Format.MXFP4
+            return PanelKind.FP8
+        return PanelKind.NVFP4 if scheme.has_global_scale else PanelKind.MXFP4
 
 
 class Panel(NamedTuple):
@@ -77,7 +77,7 @@ def kernel_step(panel: Panel) -> None:
 
 
 def on_cpu(panel: Panel, version: str) -> None:
-    round_rows = partial(_cpu_kernel(version), _job(panel), Format.of(panel.scheme))
+    round_rows = partial(_cpu_kernel(version), _job(panel), PanelKind.of(panel.scheme))
     rows = panel.values.shape[1]
     threads = min(torch.get_num_threads(), rows // _ROWS_FOR_A_THREAD)
     if threads < 2:
@@ -105,14 +105,14 @@ def _cpu_kernel(version: str) -> Any:
 def _checked_launcher(gpu: "Gpu", device: torch.device, scheme: Scheme) -> "PanelLauncher":
     from fp8convert.quant.cuda import PanelLauncher
 
-    launcher = PanelLauncher(gpu, Format.of(scheme))
+    launcher = PanelLauncher(gpu, PanelKind.of(scheme))
     found, right = probe(scheme, PANEL, 200, device), probe(scheme, PANEL, 200)
     launcher(_job(found), launch.gpu_and_stream(device)[1])
     on_cpu(right, runnable_versions()[0])
     if mismatch := first_mismatch(found, right):
         raise Fp8ConvertError(
             f"The cuda back end ({gpu.name}, sm_{gpu.arch}) failed its self-check: {mismatch}, for "
-            f"calibrated rounding in {Format.of(scheme).name}. Please report this."
+            f"calibrated rounding in {PanelKind.of(scheme).name}. Please report this."
         )
     return launcher
 

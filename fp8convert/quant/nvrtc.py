@@ -101,7 +101,7 @@ class KernelVariant:
 class PanelVariant:
     """One compiled form of calibrated rounding's step."""
 
-    format: int  # a Format of feedback.py
+    format: int  # a PanelKind of feedback.py
     arch: int
     source = "round_panel.cu"
     threads = 64  # a thread takes a row, and larger thread blocks would leave multiprocessors idle

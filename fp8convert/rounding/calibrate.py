@@ -24,7 +24,7 @@ from fp8convert.rounding import lockstep, method
 from fp8convert.rounding.products import Products
 from fp8convert.rounding.resources import BATCHES
 from fp8convert.rounding.resuming import Layers, States
-from fp8convert.rounding.statistics import Pair
+from fp8convert.rounding.statistics import RunPair
 from fp8convert.rounding.streams import Streams
 
 _GENERAL_TOKENS = 2048
@@ -90,7 +90,7 @@ def round_weights(
             report.counting("calibrating", sum(job.size for job in left)) as advance,
             lockstep.started(model, forwards) as runs,
         ):
-            pairs = list(map(Pair, runs[::2], runs[1::2]))
+            pairs = list(map(RunPair, runs[::2], runs[1::2]))
             experts = source.rules.architecture.experts
             Streams(pairs, products, rounded, experts, peaks.add_inputs, advance).run()
 

@@ -19,7 +19,7 @@ from fp8convert.evaluate.models import Model, Product
 Forward = Callable[[Product], object]
 
 
-class Run:
+class PausedRun:
     """While `weight` is set, it waits for the product of that and `inputs`."""
 
     def __init__(self, forward: Forward) -> None:
@@ -68,8 +68,8 @@ class Run:
 
 
 @contextmanager
-def started(model: Model, forwards: Sequence[Forward]) -> Iterator[list[Run]]:
-    runs = list(map(Run, forwards))
+def started(model: Model, forwards: Sequence[Forward]) -> Iterator[list[PausedRun]]:
+    runs = list(map(PausedRun, forwards))
     by_thread = {run.thread: run for run in runs}
     width = model.checkpoint.rules.architecture.hidden
 

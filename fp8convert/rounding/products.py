@@ -25,7 +25,7 @@ from fp8convert.stream.recode import check_finite, floats_of, peak_of, recode, r
 _HASHED_AT_ONCE = 1 << 18
 
 
-class Member(NamedTuple):
+class JobRows(NamedTuple):
     """A job whose rows are in a product's matrix."""
 
     job: Job
@@ -65,17 +65,17 @@ class Products:
                 found |= {id(job): job for place in places for job in jobs.get(place, ())}
         return list(found.values())
 
-    def members(self, weight: Deferred, matrix: Tensor) -> Iterator[Member]:
+    def members(self, weight: Deferred, matrix: Tensor) -> Iterator[JobRows]:
         """`matrix` is the weight's value."""
         hashes = _hashes(matrix)
         for job in self.jobs_in(weight):
-            values, found = self.source(job), list[Member]()
+            values, found = self.source(job), list[JobRows]()
             assert job.target.scheme
             for turned in (False,) if job.target.scheme.element.packed else (False, True):
                 rows = values.T if turned else values
                 if rows.shape[1] == matrix.shape[1] and not any(map(_is_whole, found)):
                     own = _hashes(rows)
-                    found.append(Member(job, turned, _places(own, hashes), _places(hashes, own)))
+                    found.append(JobRows(job, turned, _places(own, hashes), _places(hashes, own)))
             if found and _count(best := max(found, key=_count)):
                 yield best
 
@@ -137,9 +137,9 @@ def _places(wanted: Tensor, among: Tensor) -> Tensor:
     return places[at].where(ordered[at] == wanted, -1)
 
 
-def _count(member: Member) -> int:
+def _count(member: JobRows) -> int:
     return int((member.places >= 0).sum())
 
 
-def _is_whole(member: Member) -> bool:
+def _is_whole(member: JobRows) -> bool:
     return _count(member) == len(member.places)

@@ -12,24 +12,24 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.model.names import experts_module, input_group, siblings
 from fp8convert.quant.schemes import Scheme
 from fp8convert.rounding import method
-from fp8convert.rounding.lockstep import Run
+from fp8convert.rounding.lockstep import PausedRun
 
 
-class Pair(NamedTuple):
+class RunPair(NamedTuple):
     """One batch of windows in both models."""
 
-    source: Run
-    quantized: Run
+    source: PausedRun
+    quantized: PausedRun
 
 
-def quantized_inputs(pairs: Sequence[Pair]) -> list[Tensor]:
+def quantized_inputs(pairs: Sequence[RunPair]) -> list[Tensor]:
     return [_tokens(pair.quantized.inputs) for pair in pairs]
 
 
 class Statistics:
     """Of one input. Weights such as q, k and v share it."""
 
-    def __init__(self, pairs: Sequence[Pair], name: str, layers: Tensor | None) -> None:
+    def __init__(self, pairs: Sequence[RunPair], name: str, layers: Tensor | None) -> None:
         """`layers` is the `second_moments` of the last router's input."""
         inputs = quantized_inputs(pairs)
         if not all(run.inputs.sum().isfinite() for pair in pairs for run in pair):
@@ -49,17 +49,17 @@ class Statistics:
                 size = torch.cat(inputs).square().mean(1).median()
                 self._layers = size * torch.eye(width, device=size.device)
 
-    def is_of(self, pairs: Sequence[Pair]) -> bool:
+    def is_of(self, pairs: Sequence[RunPair]) -> bool:
         return [id(batch()) for batch in self._batches] == [id(p.quantized.inputs) for p in pairs]
 
-    def factor(self, pairs: Sequence[Pair], scheme: Scheme) -> method.Factor:
+    def factor(self, pairs: Sequence[RunPair], scheme: Scheme) -> method.Factor:
         group = scheme.block.cols if scheme.element.packed else 1
         if group not in self._factors:
             inputs = quantized_inputs(pairs)
             self._factors[group] = method.factor(inputs, self._weights, group, self._layers)
         return self._factors[group]
 
-    def cross(self, pairs: Sequence[Pair], name: str, matrix: Tensor) -> Tensor:
+    def cross(self, pairs: Sequence[RunPair], name: str, matrix: Tensor) -> Tensor:
         """Return Y' times the outputs that are wanted, and let the source's runs go on."""
         each = list(zip(pairs, quantized_inputs(pairs), self._weights, strict=True))
         if not siblings(name):
@@ -76,7 +76,7 @@ class Statistics:
         return self._with_source @ matrix.T
 
 
-def _wanted_outputs(pair: Pair, matrix: Tensor) -> Tensor:
+def _wanted_outputs(pair: RunPair, matrix: Tensor) -> Tensor:
     """Return the source's outputs, and let it go on.
 
     If they turn out to be added to the residual stream, they should also undo that stream's drift.

@@ -21,10 +21,10 @@ from fp8convert.output.rounded import RoundedFiles
 from fp8convert.quant.feedback import has_kernel, kernel_step
 from fp8convert.quant.schemes import ONE_WEIGHT, Scheme
 from fp8convert.rounding import method
-from fp8convert.rounding.lockstep import Run
-from fp8convert.rounding.products import Member, Products
+from fp8convert.rounding.lockstep import PausedRun
+from fp8convert.rounding.products import JobRows, Products
 from fp8convert.rounding.resources import strip_values
-from fp8convert.rounding.statistics import Pair, Statistics, quantized_inputs
+from fp8convert.rounding.statistics import RunPair, Statistics, quantized_inputs
 
 Observer = Callable[[Tensor, Deferred], None]  # sees each product of the source
 
@@ -32,7 +32,7 @@ Observer = Callable[[Tensor, Deferred], None]  # sees each product of the source
 class Streams:
     def __init__(
         self,
-        pairs: Sequence[Pair],
+        pairs: Sequence[RunPair],
         products: Products,
         rounded: RoundedFiles,
         experts: int | None,
@@ -51,7 +51,7 @@ class Streams:
             weight = _first(waiting)
             self._answer(weight, {run for run in runs if _place(run.weight) == _place(weight)})
 
-    def _answer(self, weight: Deferred, due: set[Run]) -> None:
+    def _answer(self, weight: Deferred, due: set[PausedRun]) -> None:
         sources = due & {pair.source for pair in self._pairs}
         paired = [pair for pair in self._pairs if {*pair} <= due and _have_one_shape(pair)]
         for run in sources:
@@ -75,7 +75,11 @@ class Streams:
             source.answer(outputs)
 
     def _round(
-        self, weight: Deferred, paired: Sequence[Pair], sources: set[Run], quantized: set[Run]
+        self,
+        weight: Deferred,
+        paired: Sequence[RunPair],
+        sources: set[PausedRun],
+        quantized: set[PausedRun],
     ) -> None:
         """`sources` and `quantized` are all the runs that wait for the weight."""
         name, matrix = next(weight.sources()), weight.value()
@@ -99,10 +103,10 @@ class Streams:
             run.answer(linear(run.inputs, matrix))
         self._advance(sum(member.job.size for member in members))
 
-    def _in_order(self, runs: set[Run]) -> list[Run]:
+    def _in_order(self, runs: set[PausedRun]) -> list[PausedRun]:
         return [run for pair in self._pairs for run in pair if run in runs]
 
-    def _statistics_of(self, pairs: Sequence[Pair], name: str) -> Statistics | None:
+    def _statistics_of(self, pairs: Sequence[RunPair], name: str) -> Statistics | None:
         """Return None if no token has reached the weight."""
         if not (self._statistics and self._statistics.is_of(pairs)):
             self._statistics = None  # to free it first
@@ -111,7 +115,7 @@ class Streams:
         return self._statistics
 
     def _round_job(
-        self, member: Member, cross: Tensor, factor: Callable[[Scheme], method.Factor]
+        self, member: JobRows, cross: Tensor, factor: Callable[[Scheme], method.Factor]
     ) -> WeightData:
         """Round a job's weight, and store it. It has the plain scales, but for FP4's groups."""
         data, scheme = self._products.plain(member.job), member.job.target.scheme
@@ -146,7 +150,7 @@ class Streams:
         return data
 
 
-def _have_one_shape(pair: Pair) -> bool:
+def _have_one_shape(pair: RunPair) -> bool:
     return pair.source.inputs.shape == pair.quantized.inputs.shape
 
 

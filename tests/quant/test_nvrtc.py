@@ -9,7 +9,7 @@ import pytest
 from fp8convert import Fp8ConvertError
 from fp8convert.quant.backend import Kernel, kernels_folder
 from fp8convert.quant.dtypes import Dtype, ScaleDtype
-from fp8convert.quant.feedback import PANEL, Format
+from fp8convert.quant.feedback import PANEL, PanelKind
 from fp8convert.quant.recipes import FP4_RECIPES
 from fp8convert.quant.schemes import CHANNEL, E2M1, NVFP4
 from tests.quant.cases import DEFAULT, KERNELS, SPREAD, fp4_kernel
@@ -62,7 +62,7 @@ def test_the_kernels_compile_with_the_older_nvrtcs_that_users_have(group, versio
         *FP4[version[0] % 2 :: 2],
     )
     variants = [nvrtc.KernelVariant(kernel, *next(targets)) for kernel in kernels]
-    variants += [nvrtc.PanelVariant(int(format), next(targets)[0]) for format in Format]
+    variants += [nvrtc.PanelVariant(int(format), next(targets)[0]) for format in PanelKind]
     assert {one.source for one in variants} == {p.name for p in kernels_folder().glob("*.cu")}
     done = subprocess.run(
         [sys.executable, "-c", COMPILE, library],
@@ -92,7 +92,7 @@ def test_the_default_kernel_fits_in_64_registers_without_spills(arch):
 def test_calibrated_rounding_holds_all_but_a_rows_errors_in_registers(arch):
     from benchmarks.cuda_code import registers_and_spills
 
-    for format in Format:
+    for format in PanelKind:
         _, stack = registers_and_spills(nvrtc.cubin(nvrtc.PanelVariant(format, arch)))
         assert stack == 4 * PANEL, format
 
