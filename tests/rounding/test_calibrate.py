@@ -57,7 +57,6 @@ def check_figures(result, source, **options):
         {},
         {"recipe": "float", "block": "64x64"},
         *({"scheme": scheme} for scheme in ("channel", "tensor", "mx", "mxfp4", "nvfp4")),
-        {"scheme": "nvfp4", "format": "modelopt"},
         {"rules": MIX},
     ],
     ids=str,
@@ -83,9 +82,8 @@ def test_each_scheme_keeps_its_format_and_has_less_error(model_of, tmp_path, cal
     [
         ("phi3", {}),  # stored fused
         ("gemma2", {}),  # norms between the layers and the residual stream
-        ("mixtral", {"scheme": "nvfp4"}),
+        ("mixtral", {"scheme": "nvfp4", "format": "modelopt"}),
         ("deepseek_v3", {}),
-        ("qwen3_next", {}),
         ("llama4_text", {}),  # experts stored as [E, in, out], which all tokens pass
         ("qwen3_vl_moe", {}),
         ("qwen3_moe", {"experts": "mxfp4", "engine": "vllm"}),

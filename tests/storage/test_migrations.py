@@ -151,5 +151,5 @@ def test_spellings_win_over_aliases_unless_they_are_empty(rules, today):
 
 
 def test_a_later_format_is_refused():
-    with pytest.raises(Fp8ConvertError, match="manifest is in format 3, from a newer fp8convert"):
-        migrated({"format_version": 3}, "manifest")
+    with pytest.raises(Fp8ConvertError, match="manifest is in format 4, from a newer fp8convert"):
+        migrated({"format_version": 4}, "manifest")
