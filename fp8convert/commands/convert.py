@@ -91,7 +91,8 @@ def convert(
         dst: A new or empty folder, or the output of an earlier conversion.
         {options}
         device: `auto`, `cpu`, `cuda`, `cuda:0,1` or `reference`. All give the same bytes, but
-            for what is calibrated: a calibration runs on the CPU unless this names a GPU.
+            for what is calibrated. Under `auto`, `calibrate` takes a GPU if torch has one, and
+            static scales alone take the CPU.
         threads: At most this many. By default, one for each core that the process may use.
         max_memory: For the buffers, in bytes or as `256MiB`. By default 128 MiB.
         download: Put a Hub source into the Hub cache instead of streaming it, as `calibrate` does.
