@@ -20,7 +20,7 @@ from fp8convert.commands.update_card import Context, add_figures, check_card
 from fp8convert.compare.pairs import SOURCE_LABELS, Pairing, pair_up
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
-from fp8convert.evaluate.results import EvalResult
+from fp8convert.evaluate.eval_result import EvalResult
 from fp8convert.evaluate.texts import FOR_EVAL, Text, built_in
 from fp8convert.formats.checkpoint import Checkpoint, read_checkpoints
 from fp8convert.formats.config import STATIC, UNQUANTIZED

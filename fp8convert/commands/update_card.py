@@ -8,7 +8,7 @@ from pathlib import Path
 import fp8convert
 from fp8convert.arguments import PathLike, expand
 from fp8convert.errors import Fp8ConvertError, explained
-from fp8convert.evaluate.results import EvalResult
+from fp8convert.evaluate.eval_result import EvalResult
 from fp8convert.messages import markdown_code as code
 from fp8convert.output.guards import LOCK_FILE, commit_lock, refuse_links
 from fp8convert.planning.card_entries import Entry, digest, with_entry
