@@ -94,6 +94,8 @@ class Engine:
     families_by_source: str = ""
     own_format: str = ""  # its maker's, for which its source was not read
     serve: str = ""  # the command, with MODEL for the checkpoint
+    tp_flag: str = ""  # that command's flag for the number of GPUs
+    length_flag: str = ""  # and for the longest context
     # Extra flags for that command, by need: see `EngineSupport._flags`.
     flags: Mapping[str, str] = field(default_factory=dict)
 
@@ -142,6 +144,8 @@ ENGINES = {
             ),
             common=True,
             serve="vllm serve MODEL",
+            tp_flag="--tensor-parallel-size",
+            length_flag="--max-model-len",
             flags={
                 "other_blocks": "--linear-backend triton",
                 "other_expert_blocks": "--moe-backend triton",
@@ -185,6 +189,8 @@ ENGINES = {
             ),
             common=True,
             serve="python -m sglang.launch_server --model-path MODEL",
+            tp_flag="--tp-size",
+            length_flag="--context-length",
             flags={
                 "other_expert_blocks": "--moe-runner-backend triton",
                 "other_shared_experts": "--disable-shared-experts-fusion",
@@ -197,6 +203,8 @@ ENGINES = {
             {FP8: FormatSupport("block", skips_as_lmdeploy)},
             splits_experts_by_blocks=True,
             serve="lmdeploy serve api_server MODEL --backend pytorch",
+            tp_flag="--tp",
+            length_flag="--session-len",
         ),
         Engine(
             "fastdeploy",
