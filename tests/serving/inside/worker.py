@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import tempfile
 import traceback
 from importlib import import_module
 
@@ -21,19 +22,19 @@ def caught(function, *args, **arguments):
 
 
 def forked(function, *args, **arguments):
-    reader, writer = os.pipe()
-    if (child := os.fork()) == 0:
-        os.setpgid(0, 0)
-        signal.alarm(_MOST_SECONDS)
-        with os.fdopen(writer, "w") as pipe:
-            print(json.dumps(caught(function, *args, **arguments)), file=pipe)
-        sys.stdout.flush()
-        os._exit(0)
-    os.close(writer)
-    with os.fdopen(reader) as pipe:
-        answer = pipe.readline()
-    os.killpg(child, signal.SIGKILL)  # with the processes that the engine has started
-    status = os.waitpid(child, 0)[1]
+    # A file: a pipe would stay open in the processes that a job which has died leaves behind.
+    with tempfile.TemporaryFile("w+") as file:
+        if (child := os.fork()) == 0:
+            os.setpgid(0, 0)
+            signal.alarm(_MOST_SECONDS)
+            print(json.dumps(caught(function, *args, **arguments)), file=file, flush=True)
+            sys.stdout.flush()
+            os._exit(0)
+        os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)  # until reaped, it keeps its group's id
+        os.killpg(child, signal.SIGKILL)  # the processes that the engine has started
+        status = os.waitpid(child, 0)[1]
+        file.seek(0)
+        answer = file.read()
     return json.loads(answer) if answer else {"error": f"the process ended with status {status}"}
 
 
