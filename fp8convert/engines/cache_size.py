@@ -66,7 +66,7 @@ class CacheSize:
 
     def bytes_for(self, tokens: int) -> int:
         held = _rounded_up(tokens, self.block)
-        windowed = self.window_bytes * min(held, self.window)
+        windowed = self.window_bytes * (min(held, self.window) + _BLOCK)  # it may straddle blocks
         return self.token_bytes * held + windowed + self.state_bytes
 
     def tokens_in(self, room: int) -> int | None:
@@ -140,8 +140,12 @@ def _layers(family: str, config: Document) -> list[tuple[int, str]]:
 def _token_bytes(family: str, config: Document, gpus: int, fp8: bool) -> int:
     _whole(config["num_attention_heads"], gpus)
     if family not in _LATENT:
-        heads = _whole(max(config["num_key_value_heads"], gpus), gpus)
-        return 2 * heads * _whole(config["head_dim"]) * (1 if fp8 else 2)
+        return (
+            2
+            * _share(config["num_key_value_heads"], gpus)
+            * _whole(config["head_dim"])
+            * (1 if fp8 else 2)
+        )
     rank, rope = _whole(config["kv_lora_rank"]), _whole(config["qk_rope_head_dim"])
     if "index_topk" not in config:
         return (rank + rope) * (1 if fp8 else 2)
@@ -157,7 +161,7 @@ def _state_bytes(family: str, config: Document, gpus: int) -> int:
         return 2 * _whole(config["hidden_size"], gpus) * (_whole(config["conv_L_cache"]) - 1)
     heads, width, groups, state, kernel = (_whole(config[key]) for key in _STATE_KEYS[family])
     channels = _whole(heads, gpus) * width
-    inputs = channels + 2 * _whole(max(groups, gpus), gpus) * state
+    inputs = channels + 2 * _share(groups, gpus) * state
     dtype = config.get("mamba_ssm_cache_dtype" if family == "nemotron_h" else "mamba_ssm_dtype")
     is_wide = dtype == "float32" and family.startswith(("nemotron_h", "qwen3_5"))
     return 2 * inputs * (kernel - 1) + (4 if is_wide else 2) * channels * state
@@ -190,6 +194,12 @@ def _is_plain(model: Checkpoint, config: Document) -> bool:
         and not any(_UNMODELLED.search(key) for key in config if config[key])
         and all((layer, rows) in found for layer in range(config["num_hidden_layers"]))
     )
+
+
+def _share(heads: int, gpus: int) -> int:
+    """Return one GPU's heads. Where there are fewer than GPUs, several GPUs have the same one."""
+    _whole(max(heads, gpus), min(_whole(heads), gpus))
+    return max(heads // gpus, 1)
 
 
 def _whole(size: object, parts: int = 1, most: float = inf) -> int:

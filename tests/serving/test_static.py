@@ -1,5 +1,7 @@
 """The real vLLM runs static outputs with our scales, and `eval` predicts what that costs."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -10,6 +12,7 @@ from fp8convert.evaluate.windows import tokenize
 from fp8convert.storage.sources import locate
 from tests.checkpoints import edited, load
 from tests.models import add_tokenizer, tiny_model
+from tests.serving.inside.values import logit_error
 from tests.serving.test_answers import BROKEN, RIGHT, error_in
 from tools.sweep import tiny
 
@@ -92,3 +95,23 @@ def test_each_format_gives_the_sources_logits_by_our_scales(
     convert(source, dst, engine=engine, activations="static", **options)
     assert error_in(ask, dst, source) < RIGHT
     assert error_in(ask, edited(dst, tmp_path / "broken", shrink_the_input_scales), source) > BROKEN
+
+
+@VLLM
+def test_an_fp8_cache_holds_its_keys_and_values_by_our_scales(ask, engine, tmp_path):
+    source, errors = tiny.saved("qwen3", tmp_path), []
+
+    def logits(folder, dtype):
+        given = {"windows": [list(range(5, 30))], "file": tmp_path / "logits.pt"}
+        found = ask("prompt_logits", folder=folder, kv_cache_dtype=dtype, **given)
+        return found, torch.load(given["file"])[0]
+
+    for scale in 2**-5, 2**-14:  # the second clips
+        scales = {f"layers.{n}.self_attn.{kind}_scale": scale for n in (0, 1) for kind in "kv"}
+        (file := tmp_path / "kv.json").write_text(json.dumps(scales))
+        out = tmp_path / str(scale)
+        convert(source, out, engine=engine, kv_cache="static", kv_scales=file)
+        found, rounded = logits(out, "fp8")
+        assert (found["cache_bytes"], [*found["kv_scales"].values()]) == ([1], [[scale] * 2] * 2)
+        errors.append(logit_error(rounded, logits(out, "bfloat16")[1]))
+    assert 0 < errors[0] < RIGHT < BROKEN < errors[1]

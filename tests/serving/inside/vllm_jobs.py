@@ -20,12 +20,16 @@ import vllm.model_executor.models.transformers
 import vllm.v1.engine.llm_engine
 import vllm.v1.worker.cpu_worker
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import (
+    ref_nvfp4_quant_dequant,
+)
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
 from fp8convert.engines.load import in_vllm
 from tests.serving.inside.values import digests, poison
+from tests.serving.inside.vllm_cache import cache_needs  # noqa: F401 (a job)
 from tests.serving.inside.worker import caught
 
 get_quantization_config("fp8")
@@ -81,13 +85,15 @@ def _logits(llm, tokens):
     return {"logits": rows, "tokens": [*tokens, *output.token_ids[:-1]]}
 
 
-def prompt_logits(folder, windows, file):
-    """Saves each window's logits but the last token's, and returns the model's input scales.
+def prompt_logits(folder, windows, file, kv_cache_dtype="auto"):
+    """Saves each window's logits but the last token's, and returns the scales that the model uses.
 
-    They come from the model's own head: `prompt_logprobs` takes minutes in Triton's interpreter.
+    With "fp8" the cache holds e4m3 keys and values. Queries stay in bf16, unlike on a GPU.
+    The logits are from the model's head: `prompt_logprobs` takes minutes in Triton's interpreter.
     """
     vllm_on_cpu.multiply_in_torch()
-    llm, hidden = _started(folder, max_model_len=max(map(len, windows)) + 1), []
+    longest, hidden = max(map(len, windows)) + 1, []
+    llm = _started(folder, max_model_len=longest, kv_cache_dtype=kv_cache_dtype)
     [model] = llm.collective_rpc(lambda worker: worker.get_model())
     model.register_forward_hook(lambda _, __, states: hidden.append(states.clone()))
     wanted, found = vllm.SamplingParams(max_tokens=1, temperature=0, detokenize=False), []
@@ -97,7 +103,20 @@ def prompt_logits(folder, windows, file):
             found.append(model.compute_logits(hidden.pop()[: len(tokens) - 1]))
     torch.save(found, file)
     named = model.named_parameters()
-    return {"input_scales": {n: p.item() for n, p in named if n.endswith(".input_scale")}}
+    layers = {n: m for n, m in model.named_modules() if hasattr(m, "_k_scale_float")}
+    return {
+        "input_scales": {n: p.item() for n, p in named if n.endswith(".input_scale")},
+        "kv_scales": {n: [m._k_scale_float, m._v_scale_float] for n, m in layers.items()},
+        "cache_bytes": sorted({layer.kv_cache.element_size() for layer in layers.values()}),
+    }
+
+
+def nvfp4_inputs(file, global_scale, out):
+    """Saves a matrix as vLLM's emulation of W4A4 rounds it. `global_scale` is 448 * 6 / amax."""
+    torch.save(
+        ref_nvfp4_quant_dequant(torch.load(file), torch.tensor(float(global_scale)), 16), out
+    )
+    return {}
 
 
 def synced(folder, tokens, buckets):
