@@ -10,6 +10,11 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.messages import listed
 from fp8convert.quant.devices import shows_gpu
 
+# The generations between which engines choose other kernels. Blackwell has two: the B200's, which
+# the B300 shares, and that of the RTX 50 and RTX PRO series.
+AMPERE, ADA, HOPPER, B200, RTX_50, CDNA3, CDNA4 = range(1, 8)
+_GENERATIONS = {80: AMPERE, 86: AMPERE, 89: ADA, 90: HOPPER, 100: B200, 103: B200, 120: RTX_50}
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -18,6 +23,11 @@ class Gpu:
     capability: int  # 90 for sm_90, and 0 for AMD
     memory: int  # bytes, as the driver reports them with its default ECC setting
     memory_is_read: bool  # from a driver's output, and not estimated from the nominal size
+
+    @property
+    def generation(self) -> int | None:
+        amd = {"CDNA3": CDNA3, "CDNA4": CDNA4}.get(self.architecture)
+        return _GENERATIONS.get(self.capability, amd)
 
 
 def _key(name: str) -> str:
