@@ -129,6 +129,10 @@ _PUBLIC = {"public": _switch("Make a new repo public.", _FILES)}
 _STRICT = {"strict": _switch("Fail on warnings, and on what was not checked.")}
 _CALIBRATED = {"calibrated": _switch("Another tool calibrated the weights: use a looser bound.")}
 _TP = {"tp": _value("N", "A tensor-parallel size to check.", kind=int)}
+_FOR_CI = {
+    "junit": _value("FILE", "Write JUnit XML.", _REPORTS),
+    "markdown": _value("FILE", "Add Markdown to this file, such as a job's summary.", _REPORTS),
+}
 _MODEL_DEVICE = {"device": _value("NAME", "cpu, cuda, cuda:N or auto.", _RUN, "cpu")}
 _ACTIVATION_SCALES = {"activation_scales": _value(
     "KIND", "float or ue8m0, as your engine takes them.", None, "those of the weights"
@@ -160,8 +164,7 @@ COMMANDS: dict[str, tuple[str, Flags]] = {
         "sample": _value("N", "Compare only N tensors, and parts of large ones.", kind=int),
         "seed": _value("N", "Chooses the sample.", kind=int, default=0),
         **_RULES,
-        "junit": _value("FILE", "Write JUnit XML.", _REPORTS),
-        "markdown": _value("FILE", "Add Markdown to this file, such as a job's summary.", _REPORTS),
+        **_FOR_CI,
         "html": _value("FILE", "Write one page with a heat map.", _REPORTS),
         **_READING,
     }),
@@ -178,6 +181,7 @@ COMMANDS: dict[str, tuple[str, Flags]] = {
         **_CHECKPOINT,
         "source": _value("SRC", "The model that it was converted from.", default=...),
         **_AS_TRAINED, **_text(8192),
+        "media": _value("PATH", "An audio or image file, or a folder; repeatable.", kind=list[str]),
         "activations": _switch("Quantize activations too, as an engine would."),
         **_ACTIVATION_SCALES,
         "update_card": _switch("Add the figures to the model's README.md."),
@@ -186,7 +190,11 @@ COMMANDS: dict[str, tuple[str, Flags]] = {
         "max_perplexity_ratio": _value(
             "X", "Fail above this ratio to the source's perplexity.", _LIMITS, kind=float
         ),
-        **_STRICT, **_RULES, **_MODEL_DEVICE, **_DOWNLOAD,
+        "min_cosine": _value("X", "Fail below this cosine of embeddings.", _LIMITS, kind=float),
+        "min_agreement": _value(
+            "X", "Fail below this agreement of neighbours or of order.", _LIMITS, kind=float
+        ),
+        **_FOR_CI, **_STRICT, **_RULES, **_MODEL_DEVICE, **_DOWNLOAD,
     }),
     "sensitivity": ("Rank the layers by what quantizing them costs, and choose some to keep.", {
         **_SRC, **_text(4096),

@@ -280,14 +280,10 @@ def _verified(result: fp8convert.VerifyResult, errors: int) -> str:
 
 def eval(result: fp8convert.EvalResult) -> None:
     text = f"{result.checkpoint} against {result.source}"
-    if result.ok and result.unchecked:
+    if result.outcome == "Measured":
         print_line("Measured:", _MIDDLING, text)
-    elif result.ok:
-        _outcome(True, text)
     else:
-        caveats = strict_causes(len(result.warnings), result.unchecked)
-        causes = result.failures or [f"Only --strict fails it, for {caveats}."]
-        _outcome(False, " ".join([f"{text}.", *causes]))
+        _outcome(result.ok, text if result.ok else " ".join([f"{text}.", *result.causes()]))
     _aligned(result.describe(), 12)
     _caveats(result.warnings, result.unchecked)
 

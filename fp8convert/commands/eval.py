@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fp8convert.arguments import PathLike
@@ -14,13 +15,17 @@ from fp8convert.commands.eval_checks import (
     faults_for_loaders,
     unused_scales,
 )
+from fp8convert.commands.eval_limits import check_limits, destruction, judged, limits_of
+from fp8convert.commands.eval_reports import RENDERERS, TITLE
 from fp8convert.commands.options import one_of, read_rules
 from fp8convert.commands.sources import read_source
 from fp8convert.commands.update_card import Context, add_figures, check_card
 from fp8convert.compare.pairs import SOURCE_LABELS, Pairing, pair_up
+from fp8convert.compare.report_files import check_writable, is_report, write_reports
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
 from fp8convert.evaluate.eval_result import EvalResult
+from fp8convert.evaluate.media import Media
 from fp8convert.evaluate.texts import FOR_EVAL, Text, built_in
 from fp8convert.formats.checkpoint import Checkpoint, read_checkpoints
 from fp8convert.formats.config import STATIC, UNQUANTIZED
@@ -35,7 +40,6 @@ if TYPE_CHECKING:
     from fp8convert.evaluate.activations import Activations
 
 __all__ = ["EvalResult", "eval"]
-_DESTROYED_ABOVE = 1  # nats; FP8 costs about a hundredth of that
 
 
 def eval(
@@ -45,45 +49,63 @@ def eval(
     lora: PathLike | None = None,
     config_from: PathLike | None = None,
     text: PathLike | None = None,
+    media: PathLike | Iterable[PathLike] | None = None,
     max_tokens: int = 8192,
     activations: bool = False,
     activation_scales: str | None = None,
     max_kl: float | None = None,
     min_top1: float | None = None,
     max_perplexity_ratio: float | None = None,
+    min_cosine: float | None = None,
+    min_agreement: float | None = None,
     strict: bool = False,
     rules: PathLike | Document | None = None,
     update_card: bool = False,
+    junit: PathLike | None = None,
+    markdown: PathLike | None = None,
     device: str = "cpu",
     download: bool = False,
     progress: bool = False,
 ) -> EvalResult:
-    """Run a quantized checkpoint and its source on a text, with one weight in memory at a time.
+    """Run a quantized checkpoint and its source, with one weight in memory at a time.
 
     Args:
         checkpoint: A folder, a .safetensors file, or a Hub id with an optional `@revision`.
         source: Its bf16 model, whose tokenizer is used.
         lora, config_from: As in `convert`, for `source`.
-        text: A text file, or JSON Lines of chats. By default a built-in text.
+        text: A text file, or JSON Lines of chats, texts or queries. By default a built-in text.
+        media: Audio or image files, or folders of them, for a model that takes those.
         max_tokens: Use at most this many tokens of the text.
         activations: Quantize each quantized layer's input too, as an engine would.
         activation_scales: `float` or `ue8m0`, for activations that have no static scales. It
             implies `activations`. By default `ue8m0` if the config says so of the weights'.
         max_kl, min_top1, max_perplexity_ratio: Thresholds that the result must meet to be `ok`.
             Without `max_kl`, a KL divergence above 1 fails: such a model is destroyed.
+        min_cosine, min_agreement: The same for embeddings, and for neighbours or an order.
         strict: Fail on a warning too, and if anything is not checked: without a threshold, or
-            where a text does not run a quantized weight.
+            where the inputs do not run a quantized weight.
         update_card: Add the figures to the checkpoint's README.md.
+        junit, markdown: Files to write reports to. Markdown is added to its file.
         device: `cpu`, `cuda`, `cuda:N` or `auto`.
 
     The other options are those of `convert`.
     """
     report, own_rules = Progress(progress), read_rules(rules)
-    if max_tokens < 2 or not 0 <= (min_top1 or 0) <= 1:
-        raise Fp8ConvertError("Set --max-tokens to 2 or more, and --min-top1 between 0 and 1.")
+    if max_tokens < 2:
+        raise Fp8ConvertError("Set --max-tokens to 2 or more.")
+    limits = limits_of(
+        max_kl=max_kl,
+        min_top1=min_top1,
+        max_perplexity_ratio=max_perplexity_ratio,
+        min_cosine=min_cosine,
+        min_agreement=min_agreement,
+    )
     one_of("--activation-scales", activation_scales, ["float", "ue8m0"])
     activations = activations or activation_scales is not None
-    words = Text(text) if text else built_in(FOR_EVAL)
+    given = _given(text, media)
+    reports = {"junit": junit, "markdown": markdown}
+    read = (checkpoint, source, rules, lora, config_from, text)
+    check_writable(reports, read, partial(is_report, title=TITLE))
     card = check_card(checkpoint) if update_card else None
     files = JoinedFiles()
     located = finished(locate(checkpoint, download))
@@ -96,29 +118,32 @@ def eval(
     pairing, warnings = _paired(base, quantized, os.fspath(checkpoint), is_own_source, report)
 
     check_installed()
-    from fp8convert.evaluate import deferred, memory, models, scoring, windows
+    from fp8convert.evaluate import deferred, kinds, memory, models, tasks
 
     place = memory.torch_device(device)
-    tokens = windows.tokenize(words, base.files, max_tokens, note_cut=bool(text))
-    report.add([*words.notes, *tokens.notes])
+    kind = kinds.kind_of(base, given.kinds if isinstance(given, Media) else frozenset(["text"]))
+    check_limits(limits, kind.name, base.name)
+    report.add(given.notes)
+    task = tasks.task_of(tasks.Job(kind, base, given, max_tokens, bool(text), report))
     files.prepare([*base.listing.shards, *quantized.listing.shards], progress=report.on_terminal)
     inputs = _inputs_of(quantized, files, activations, activation_scales, report)
-    reference, model = (models.Model(files, side, place, base) for side in (base, quantized))
+    build = partial(models.Model, files, device=place, source=base, builder=kind.builder)
+    reference, model = build(base), build(quantized)
     product = inputs.product if inputs else deferred.multiply
-    cut = tokens.windows()
-    scores = scoring.score(reference, model, cut, report, product)
-    thresholds = list(_judged(scores, max_kl, min_top1, max_perplexity_ratio))
+    scores = task.score(((reference, deferred.multiply), (model, product)))
+    thresholds = tuple(judged(scores, limits))
 
     faults, unchecked = check_weights(pairing, model.used, files, report)
     faults += faults_for_loaders(quantized, files)
-    failures = [*_failures(scores, max_kl, thresholds), *faults]
-    unchecked = [*_unchecked(base, bool(thresholds), inputs), *unchecked]
+    missed = (threshold.failure for threshold in thresholds if threshold.failure)
+    failures = [*destruction(scores, limits, task.most_kl), *missed, *faults]
+    unchecked = [*_unchecked(base, kind.name, bool(thresholds), inputs), *unchecked]
     unchecked += unused_scales(quantized, activations)
     result = EvalResult(
         ok=not (failures or (strict and (warnings or unchecked))),
         checkpoint=os.fspath(checkpoint),
         source=os.fspath(source),
-        tokens=sum(len(window) - 1 for window in cut),
+        tokens=task.tokens,
         activations=activations,
         dtype="F32",
         **_finite(scores),
@@ -129,24 +154,31 @@ def eval(
         warnings=warnings,
         unchecked=tuple(unchecked),
         activation_scales=inputs.scales if inputs else None,
-        text=words.name,
-        text_digest=words.digest,
-        window=windows.WINDOW,
+        text=given.name,
+        text_digest=given.digest,
+        window=task.window,
         device=str(place),
+        kind=kind.name,
+        inputs=task.inputs,
+        thresholds=thresholds,
     )
-    if not card:
-        return result
-    adapter = adapter_of(base.files)
-    context = Context(
-        listing.origin,
-        Origin(adapter.name, adapter.revision) if adapter else None,
-        {threshold: met for threshold, met, _ in thresholds},
-        bool(base.quantized),
-        conclusive=not (faults or unchecked),
-    )
-    for note in add_figures(card, files, quantized.listing.shards, result, context):
-        report.note(note)
-    return replace(result, card=str(card), notes=report.texts(warnings=False))
+    if card:
+        adapter = adapter_of(base.files)
+        origin = Origin(adapter.name, adapter.revision) if adapter else None
+        context = Context(listing.origin, origin, bool(base.quantized), not (faults or unchecked))
+        for note in add_figures(card, files, quantized.listing.shards, result, context):
+            report.note(note)
+        result = replace(result, card=str(card), notes=report.texts(warnings=False))
+    write_reports(result, reports, RENDERERS)
+    return result
+
+
+def _given(text: PathLike | None, media: PathLike | Iterable[PathLike] | None) -> Text | Media:
+    if text and media:
+        raise Fp8ConvertError("--text and --media are separate measurements. Run one at a time.")
+    if media:
+        return Media(media)
+    return Text(text) if text else built_in(FOR_EVAL)
 
 
 def _place(files: Files) -> object:
@@ -197,12 +229,14 @@ def _inputs_of(
     return inputs
 
 
-def _unchecked(base: Checkpoint, judged: bool, inputs: "Activations | None") -> Iterator[str]:
+def _unchecked(
+    base: Checkpoint, kind: str, is_judged: bool, inputs: "Activations | None"
+) -> Iterator[str]:
     from fp8convert.evaluate.models import other_task
 
-    if not judged:
+    if not is_judged:
         yield "the quality, since no threshold was given"
-    if task := other_task(base):
+    if kind == "decoder" and (task := other_task(base)):
         yield f"its own task, since it is {task} and was run as a decoder"
     if inputs and inputs.not_modelled:
         names = in_order({experts_module(name) or module_of(name) for name in inputs.not_modelled})
@@ -211,32 +245,3 @@ def _unchecked(base: Checkpoint, judged: bool, inputs: "Activations | None") -> 
 
 def _finite(scores: dict[str, float]) -> dict[str, Any]:
     return {name: figure if math.isfinite(figure) else None for name, figure in scores.items()}
-
-
-def _failures(
-    scores: dict[str, float], max_kl: float | None, thresholds: list[tuple[str, bool, str]]
-) -> Iterator[str]:
-    if not all(math.isfinite(scores[name]) for name in scores if not name.endswith("_error")):
-        yield "A figure is not a finite number, so one of the models is broken."
-    if max_kl is None and scores["kl"] > _DESTROYED_ABOVE:
-        yield (
-            f"The KL divergence, {scores['kl']:.4g}, is above {_DESTROYED_ABOVE}, so the model is "
-            "destroyed. `fp8convert verify --source` finds the cause."
-        )
-    yield from (failure for _, is_met, failure in thresholds if not is_met)
-
-
-def _judged(
-    scores: dict[str, float], max_kl: float | None, min_top1: float | None, max_ratio: float | None
-) -> Iterator[tuple[str, bool, str]]:
-    """Yield each threshold in words, whether it is met, and the message if not."""
-    kl, top1, ratio = scores["kl"], scores["top1"], scores["perplexity_ratio"]
-    if max_kl is not None:
-        failure = f"The KL divergence, {kl:.4g}, is above {max_kl}."
-        yield f"KL at most {max_kl:g}", kl <= max_kl, failure
-    if min_top1 is not None:
-        failure = f"The top-1 agreement, {top1:.4g}, is below {min_top1}."
-        yield f"top-1 at least {100 * min_top1:g}%", top1 >= min_top1, failure
-    if max_ratio is not None:
-        failure = f"The perplexity is {ratio:.4g} times the source's, above {max_ratio}."
-        yield f"perplexity ratio at most {max_ratio:g}", ratio <= max_ratio, failure

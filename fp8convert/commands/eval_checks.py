@@ -55,22 +55,23 @@ def check_weights(
 
     Weights that never ran are compared with the source's, which finds damage but not their cost.
     So are all routed experts, as some see few tokens or none. There the others show the cost.
+    And so are towers, since a decoder guesses much of an answer without them.
     """
     model, failures, unchecked = pairing.b, [], []
     # A sparse attention's indexer runs, but in a short window it picks every token.
     ran = {_unit(name) for name in read if ".indexer." not in name}
     if idle := {_unit(name) for name in model.schemes} - ran:
         unchecked.append(
-            f"the cost of weights that a text does not exercise: {some(in_order(idle))}"
+            f"the cost of weights that the inputs do not exercise: {some(in_order(idle))}"
         )
-    pairs = [pair for pair in pairing.pairs if _may_not_have_run(pair.b.tensor.name, ran)]
+    pairs = [pair for pair in pairing.pairs if _may_not_have_run(pair.b.tensor.name, model, ran)]
     tallies = Comparison(pairing, files, parse_limits(None, None), report).run(pairs)
     far = [(pair, tally) for pair, tally in zip(pairs, tallies, strict=True) if _is_far(tally)]
     weights = [(pair, tally) for pair, tally in far if _is_weight(pair, model)]
     if weights and len(weights) < len(far):
         # Smoothing and rotation change the norms too, and leave the model's function as it was.
         unchecked.append(
-            f"weights that the text may not have run, such as {weights[0][0].name}, since this "
+            f"weights that the inputs may not have run, such as {weights[0][0].name}, since this "
             "model is no plain rounding of the source"
         )
     elif weights:
@@ -82,8 +83,8 @@ def check_weights(
         )
     elif count := sum(bool(pair.b.scheme) for pair in pairs):
         report.note(
-            f"A text may not reach {counted(count, 'quantized weight')}, so each was compared with "
-            "the source's. All are close to it."
+            f"The figures may not show damage to {counted(count, 'quantized weight')}, so each was "
+            "compared with the source's. All are close to it."
         )
     return failures, unchecked
 
@@ -92,8 +93,8 @@ def _unit(name: str) -> str:
     return experts_module(name) or module_of(name)
 
 
-def _may_not_have_run(name: str, ran: Collection[str]) -> bool:
-    return bool(experts_module(name)) or _unit(name) not in ran
+def _may_not_have_run(name: str, model: Checkpoint, ran: Collection[str]) -> bool:
+    return bool(experts_module(name)) or model.rules.in_tower(name) or _unit(name) not in ran
 
 
 def _is_weight(pair: Pair, model: Checkpoint) -> bool:

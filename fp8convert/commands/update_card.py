@@ -8,13 +8,15 @@ from pathlib import Path
 import fp8convert
 from fp8convert.arguments import PathLike, expand
 from fp8convert.errors import Fp8ConvertError, explained
-from fp8convert.evaluate.eval_result import EvalResult
+from fp8convert.evaluate.eval_result import EvalResult, activations_in_words
 from fp8convert.messages import markdown_code as code
 from fp8convert.output.guards import LOCK_FILE, commit_lock, refuse_links
 from fp8convert.planning.card_entries import Entry, digest, with_entry
 from fp8convert.storage.documents import CARD
 from fp8convert.storage.files import Files, Origin
 from fp8convert.storage.writer import check_replaceable, replace_file
+
+_TITLES = {"KL": "KL divergence", "ratio": "Perplexity ratio"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,6 @@ class Context:
 
     source: Origin
     adapter: Origin | None
-    thresholds: dict[str, bool]  # each in words, and whether it was met
     quantized_source: bool
     conclusive: bool  # the figures speak for the whole model
 
@@ -89,7 +90,7 @@ def _named(origin: Origin | None) -> str:
 
 def _section(result: EvalResult, context: Context) -> str:
     """Render the entry. The texts of failures and warnings stay out, as they may hold paths."""
-    figures = {name: text.replace("+/-", "±") for name, text in result.describe().items()}
+    figures = {name: text.replace("+/-", "±") for name, text in result.figures().items()}
     source = _named(context.source)
     if context.quantized_source:
         source += ", itself quantized"
@@ -97,28 +98,26 @@ def _section(result: EvalResult, context: Context) -> str:
         source += f", with the adapter {_named(context.adapter)}"
     within = "met" if context.conclusive else "**inconclusive**"
     checks = [
-        f"{threshold}: {within if met else '**not met**'}"
-        for threshold, met in context.thresholds.items()
+        f"{threshold.text}: {'**not met**' if threshold.failure else within}"
+        for threshold in result.thresholds
     ]
+    inputs = f"{code(result.text)} (digest `{result.text_digest}`)"
     rows = {
-        "KL divergence": figures["KL"],
-        "Top-1": figures["top-1"],
-        "Perplexity": figures["perplexity"],
-        "Perplexity ratio": figures["ratio"],
-        "Activations": figures["activations"],
-        "Text": f"{result.tokens:,} tokens of {code(result.text)} (digest `{result.text_digest}`), "
-        f"in windows of {result.window}",
+        **({} if result.kind == "decoder" else {"Kind": result.kind}),
+        **{_TITLES.get(name, name.capitalize()): text for name, text in figures.items()},
+        "Activations": activations_in_words(result.activation_scales),
+        "Text" if result.window else "Files": result.extent(inputs),
         "Source": source,
         "Thresholds": "; ".join(checks) or "none were set",
     }
-    if context.thresholds and result.unchecked:
+    if result.thresholds and result.unchecked:
         rows["Not checked"] = "; ".join(map(code, result.unchecked))
     if result.failures:
         rows["Result"] = "**failed**"
     rounded = "quantized" if "nvfp4" in (result.activation_scales or "") else "FP8"
     scope = f" with {rounded} activations" if result.activations else ", weights only"
     lines = [f"| {name} | {text} |" for name, text in rows.items()]
-    errors = "" if result.kl_error is None else " ± gives one standard error."
+    errors = " ± gives one standard error." if "±" in str(figures) else ""
     return "\n".join(
         [
             f"## Quality{scope}\n",

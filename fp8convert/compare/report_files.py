@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from fp8convert.arguments import PathLike, expand, output_path
 from fp8convert.compare.reports import RENDERERS
-from fp8convert.compare.results import DiffResult
 from fp8convert.errors import Fp8ConvertError, explained
 from fp8convert.storage.documents import CARD
 from fp8convert.storage.local import LocalFiles
@@ -56,11 +56,13 @@ def check_writable(
                 path.resolve().unlink()
 
 
-def write_reports(result: DiffResult, reports: Reports) -> None:
+def write_reports(
+    result: Any, reports: Reports, renderers: Mapping[str, Callable[[Any], str]] = RENDERERS
+) -> None:
     for kind, path in _asked(reports):
         mode = "a" if kind == "markdown" else "w"  # a job's summary is one file for all its steps
         with explained(f"write {path}"), path.open(mode, encoding="utf-8") as file:
-            file.write(RENDERERS[kind](result))
+            file.write(renderers[kind](result))
 
 
 def check_whole(reports: Reports, inputs: Iterable[object], is_earlier: IsEarlier) -> None:

@@ -1,10 +1,10 @@
 """A diff as JUnit XML, as Markdown, and as an HTML page."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby, islice
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from xml.etree import ElementTree
 
 from fp8convert import pages
@@ -16,6 +16,7 @@ from fp8convert.messages import markdown_code as code
 from fp8convert.messages import percent, printable, strict_causes
 from fp8convert.model.names import layer_of, module_of, template_of
 
+Case = tuple[str, str, bool, str]  # of JUnit: its group, its name, whether it failed, its text
 COLUMNS = (
     "tensor",
     "verdict",
@@ -71,7 +72,15 @@ def cells(tensor: TensorDiff) -> tuple[str, ...]:
     )
 
 
-def caveats(result: DiffResult) -> list[str]:
+class _WithCaveats(Protocol):
+    @property
+    def warnings(self) -> Sequence[str]: ...
+
+    @property
+    def unchecked(self) -> Sequence[str]: ...
+
+
+def caveats(result: _WithCaveats) -> list[str]:
     """List what fails only with --strict."""
     warnings = (f"Warning: {text}" for text in result.warnings)
     return [*warnings, *(f"Not checked: {text}." for text in result.unchecked)]
@@ -201,12 +210,13 @@ def render_junit(result: DiffResult) -> str:
         row = zip(COLUMNS, cells(tensor), strict=True)
         facts = (f"{column}: {cell}" for column, cell in row if cell)
         cases.append(("tensors", tensor.name, result.fails(tensor), "; ".join(facts)))
+    return junit_xml("fp8convert diff", result.seconds, cases)
 
+
+def junit_xml(title: str, seconds: float, cases: Sequence[Case]) -> str:
     totals = {"tests": str(len(cases)), "failures": str(sum(case[2] for case in cases))}
     root = ElementTree.Element("testsuites", totals)
-    suite = ElementTree.SubElement(
-        root, "testsuite", totals, name="fp8convert diff", time=str(result.seconds)
-    )
+    suite = ElementTree.SubElement(root, "testsuite", totals, name=title, time=str(seconds))
     for group, name, failed, text in cases:
         # XML cannot hold most control characters, even escaped.
         case = ElementTree.SubElement(suite, "testcase", classname=group, name=printable(name))

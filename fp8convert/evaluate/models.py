@@ -6,7 +6,7 @@ fused FP8 ones. The checkpoint's own code is never run, so transformers must kno
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from math import prod
@@ -26,6 +26,7 @@ from fp8convert.model.weights import Weight, is_transposed_in_bf16, read_weight
 from fp8convert.quant.devices import open_cpu
 from fp8convert.quant.dtypes import WEIGHT_DTYPES, Dtype
 from fp8convert.quant.reference import SAFETENSORS_DTYPES
+from fp8convert.storage.documents import Document
 from fp8convert.storage.files import Files
 from fp8convert.storage.matrix import Matrix, read_matrix
 from fp8convert.storage.tensors import Tensor
@@ -38,6 +39,8 @@ _BUILDERS = (
     transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
 )
+# Checkpoints often lack these, and no output that is measured depends on them.
+_UNUSED = ("pooler.dense.weight", "pooler.dense.bias", "masked_spec_embed")
 _WITHOUT_A_RUN = "convert it without calibration, and check it with `fp8convert verify --source`"
 
 
@@ -68,8 +71,7 @@ def failures_of(action: str) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _classes_of(model: Checkpoint) -> tuple[Any, Any]:
-    """Return transformers' classes for the model's config, and for the model with its head."""
+def config_class(model: Checkpoint) -> Any:
     if not (model_type := model.config.get("model_type")):
         raise Fp8ConvertError(
             f"{model.name} has no config.json with a model_type, and cannot run without one. Give "
@@ -82,11 +84,16 @@ def _classes_of(model: Checkpoint) -> tuple[Any, Any]:
             f"later one has it, or {_WITHOUT_A_RUN}."
         )
     with failures_of(f"build {model.name}"):
-        kind = transformers.CONFIG_MAPPING[model_type]
+        return transformers.CONFIG_MAPPING[model_type]
+
+
+def _with_head(model: Checkpoint, config: Any) -> Any:
+    """Return transformers' class that predicts the next token."""
+    with failures_of(f"build {model.name}"):
         for builders in _BUILDERS:
-            if kind in builders:
-                return kind, builders[kind]
-    raise _no_decoder(model, other_task(model) or f"of the type {model_type}")
+            if config in builders:
+                return builders[config]
+    raise _no_decoder(model, other_task(model) or f"of the type {model.config['model_type']}")
 
 
 def other_task(model: Checkpoint) -> str | None:
@@ -122,16 +129,22 @@ class Model:
         device: torch.device,
         source: Checkpoint | None = None,
         cached: bool = True,
+        builder: Any = None,
     ) -> None:
-        """Experts that were split are fused again as `source` has them."""
+        """Experts that were split are fused again as `source` has them.
+
+        With a `builder`, a class of transformers, it is no decoder and runs only by `forward`.
+        """
         self.checkpoint, self.device, self._files = checkpoint, device, files
         self._thread = threading.local()  # several runs may be under way, each with its product
         self.used: set[str] = set()  # the stored matrices that a run has read
         self._blank = False
         sizes = [4 * prod(tensor.shape) for tensor in checkpoint.tensors.values()]
         self._cache = Cache(sum(sizes), max(sizes), available_memory(device) if cached else 0)
-        self.network = self._build(source or checkpoint)
+        self.network = self._build(source or checkpoint, builder)
         self.used.clear()
+        if builder:
+            return
         parts = (m for m in self.network.modules() if isinstance(m, transformers.PreTrainedModel))
         heads = filter(None, (part.get_output_embeddings() for part in parts))
         head: Any = next(heads, None) or self.network.get_input_embeddings()
@@ -141,6 +154,28 @@ class Model:
     def product(self, inputs: torch.Tensor, weight: Deferred) -> torch.Tensor:
         product: Product = getattr(self._thread, "product", multiply)
         return product(inputs, weight)
+
+    def on_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: v.to(self.device) if torch.is_tensor(v) else v for name, v in inputs.items()}
+
+    def forward(self, inputs: Mapping[str, Any], product: Product = multiply) -> Any:
+        with self._running(product):
+            return self.network(**self.on_device(inputs))
+
+    def generate(self, inputs: Mapping[str, Any], config: Document, most: int) -> torch.Tensor:
+        """Return the decoder's prompt, and up to `most` greedy tokens under a generation config."""
+        with self._running(multiply):
+            if config:
+                self.network.generation_config = transformers.GenerationConfig.from_dict(config)
+            self.network.generation_config.cache_implementation = None  # some would be compiled
+            greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+            output = self.network.generate(
+                **self.on_device(inputs),
+                **greedy,
+                max_new_tokens=most,
+                return_dict_in_generate=True,
+            )
+        return output["sequences"].cpu()  # type: ignore[no-any-return]
 
     def hidden(self, ids: torch.Tensor, product: Product = multiply, **more: Any) -> torch.Tensor:
         """Return the head's inputs, as [windows, tokens, width]."""
@@ -244,12 +279,13 @@ class Model:
                 state[name] = stack.transpose(1, 2) if in_out else stack
         return state
 
-    def _build(self, source: Checkpoint) -> Any:
+    def _build(self, source: Checkpoint, chosen: Any) -> Any:
         model = self.checkpoint
         config = with_quantization(model.config, None)
         config.pop("transformers_weights", None)  # names a file to load, and we hand it the weights
         model.refuse_faults()
-        kind, builder = _classes_of(model)
+        kind = config_class(model)
+        builder = chosen or _with_head(model, kind)
         with failures_of(f"build {model.name}"):
             network, info = builder.from_pretrained(
                 None,
@@ -259,8 +295,8 @@ class Model:
                 experts_implementation="eager",  # one expert at a time
                 output_loading_info=True,
             )
-        if missing := sorted(info["missing_keys"]):
-            if task := other_task(model):
+        if missing := sorted(key for key in info["missing_keys"] if not key.endswith(_UNUSED)):
+            if not chosen and (task := other_task(model)):
                 raise _no_decoder(model, task)
             raise Fp8ConvertError(
                 f"{model.name} lacks {missing[0]}, which {builder.__name__} needs in transformers "

@@ -12,7 +12,7 @@ from fp8convert.errors import Fp8ConvertError
 from fp8convert.storage.documents import Document
 
 _TURNS = ("messages", "conversations", "conversation")
-TEXT_KEYS = frozenset({*_TURNS, "text", "prompt"})
+TEXT_KEYS = frozenset({*_TURNS, "text", "prompt", "query"})
 _OPTIONS = ("documents", "reasoning_effort")  # engines hand these to the template
 _OF_CHATS = ("system", "tools", "functions", "chat_template_kwargs", *_OPTIONS)
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
@@ -35,7 +35,14 @@ class Chat(NamedTuple):
     unused: tuple[str, ...] = ()
 
 
-def part_of(record: Any, place: str) -> Passage | Chat:
+class Query(NamedTuple):
+    query: str
+    documents: list[str]
+    place: str
+    unused: tuple[str, ...] = ()
+
+
+def part_of(record: Any, place: str) -> Passage | Chat | Query:
     keys = _filled(record) if isinstance(record, dict) else {"messages": record}
     _refuse_media(keys, place)
     for name in _TURNS:
@@ -50,6 +57,17 @@ def part_of(record: Any, place: str) -> Passage | Chat:
             return _passage(prompt + completion, rest, place)
         case {"text": str(text), **rest}:
             return _passage(text, rest, place)
+        case {"query": str(query), "document": str(document), **rest}:
+            return Query(query, [document], place, tuple(rest))
+        case {"query": str(query), "documents": [_, *_] as documents, **rest} if all(
+            isinstance(document, str) for document in documents
+        ):
+            return Query(query, list(documents), place, tuple(rest))
+        case {"query": _}:
+            raise Fp8ConvertError(
+                f'{place} is not a query with documents. Write {{"query": "...", "documents": '
+                '["...", "..."]}.'
+            )
     raise _no_chat(place)
 
 

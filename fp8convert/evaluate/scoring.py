@@ -19,10 +19,10 @@ def score(
     windows: Sequence[torch.Tensor],
     report: Progress,
     product: Product = multiply,
-) -> dict[str, float]:
-    """Return the figures of `EvalResult`, each with its error, by the names of their fields."""
+) -> dict[str, tuple[float, float]]:
+    """Return a decoder's figures, each with its error, by their fields in `EvalResult`."""
     at_once = tokens_at_once(source.checkpoint, WINDOW, source.device)
-    return figures_of(*token_terms(source, [(model, product)], windows, at_once, report))
+    return _means(*token_terms(source, [(model, product)], windows, at_once, report))
 
 
 def token_terms(
@@ -53,8 +53,12 @@ def token_terms(
 
 
 def figures_of(terms: torch.Tensor) -> dict[str, float]:
+    return with_errors(_means(terms))
+
+
+def _means(terms: torch.Tensor) -> dict[str, tuple[float, float]]:
     kl, top1, expected, actual = terms.T
-    means = {
+    return {
         "kl": mean_of(kl),
         "top1": mean_of(top1),
         "source_perplexity": _perplexity(expected),
@@ -62,6 +66,9 @@ def figures_of(terms: torch.Tensor) -> dict[str, float]:
         # Far more certain than either, since both models saw the same text.
         "perplexity_ratio": _perplexity(actual - expected),
     }
+
+
+def with_errors(means: dict[str, tuple[float, float]]) -> dict[str, float]:
     errors = {f"{name}_error": error for name, (_, error) in means.items()}
     return {name: value for name, (value, _) in means.items()} | errors
 
@@ -70,8 +77,20 @@ def _terms(expected: torch.Tensor, actual: torch.Tensor, targets: torch.Tensor) 
     """Return each token's KL divergence, top-1 agreement, and loss under both models."""
     expected, actual = expected.log_softmax(-1), actual.log_softmax(-1)
     losses = (-side.gather(1, targets[:, None])[:, 0] for side in (expected, actual))
+    return _columns(*_differences(expected, actual), *losses)
+
+
+def divergence(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    """Return the KL divergence and the top-1 agreement of each row of logits."""
+    return _columns(*_differences(expected.log_softmax(-1), actual.log_softmax(-1)))
+
+
+def _differences(expected: torch.Tensor, actual: torch.Tensor) -> tuple[torch.Tensor, ...]:
     kl = (expected - actual).masked_fill_(expected == -torch.inf, 0).mul_(expected.exp()).sum(-1)
-    terms = kl, actual.argmax(-1) == expected.argmax(-1), *losses
+    return kl, actual.argmax(-1) == expected.argmax(-1)
+
+
+def _columns(*terms: torch.Tensor) -> torch.Tensor:
     return torch.stack([term.cpu().double() for term in terms], 1)
 
 

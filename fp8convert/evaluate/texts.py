@@ -14,7 +14,7 @@ from typing import Any
 
 from fp8convert.arguments import PathLike
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.evaluate.records import TEXT_KEYS, Chat, Passage, is_message, part_of
+from fp8convert.evaluate.records import TEXT_KEYS, Chat, Passage, Query, is_message, part_of
 from fp8convert.evaluate.text_files import UTF8, TextFile
 from fp8convert.messages import Note
 
@@ -36,14 +36,16 @@ class Text(TextFile):
         for piece in self.pieces():
             digest.update(whole_characters(piece).encode())
         self.digest = digest.hexdigest()[:16]
+        is_named = self.label.lower().endswith(_RECORDS)
+        self.has_records = is_named or _starts_as_records(next(self.pieces()))
         if not list(islice(self.parts(1), _CHECKED_AT_ONCE)):
             raise Fp8ConvertError(f"{self.label} is an empty list. Put a chat in it.")
         note = Note(f"{self.name} is read as {self.encoding}. If that is wrong, save it as UTF-8.")
         self.notes = () if self.encoding == UTF8 else (note,)
 
-    def parts(self, characters: int) -> Iterator[Passage | Chat]:
+    def parts(self, characters: int) -> Iterator[Passage | Chat | Query]:
         """Yield each record, or the first `characters` of a plain text."""
-        if self.label.lower().endswith(_RECORDS) or _starts_as_records(next(self.pieces())):
+        if self.has_records:
             for record, place in _records(self.pieces(), self.label):
                 yield part_of(record, place)
         else:

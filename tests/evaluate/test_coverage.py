@@ -117,11 +117,11 @@ def converted(model, folder, weights):
         ("T5ForConditionalGeneration", "*wo", "an encoder-decoder"),
     ],
 )
-def test_a_model_that_is_no_decoder_is_told_so(tmp_path, name, weights, cause):
+def test_a_model_that_is_no_decoder_cannot_be_ranked_and_is_told_so(tmp_path, name, weights, cause):
     kind = getattr(transformers, name)
     arguments = converted(kind(kind.config_class(**SIZES)), tmp_path, weights)
     with pytest.raises(Fp8ConvertError, match=f"is {cause}, and only a decoder.*verify --source"):
-        fp8convert.eval(**arguments)
+        fp8convert.sensitivity(arguments["source"], quantize=weights, format="compressed-tensors")
     assert fp8convert.verify(tmp_path / "fp8", source=tmp_path / "src").tensors_checked
 
 
