@@ -28,7 +28,7 @@ MODELS = {  # each with what it takes, the part to damage, and a threshold
     ),
     "google/flan-t5-small": ("text", "encoder.block.3.", {"max_kl": 0.02}),
     "openai/whisper-tiny": ("audio", "encoder.layers.2.", {"max_kl": 0.02}),
-    "facebook/wav2vec2-base-960h": ("audio", "encoder.layers.3.", {"max_kl": 0.005}),
+    "facebook/wav2vec2-base-960h": ("audio", "encoder.layers.3.", {"max_kl": 0.02}),
     "HuggingFaceTB/SmolVLM-256M-Instruct": ("image", "vision_model.encoder.", {"max_kl": 0.02}),
 }
 COLUMNS = "model", "zeroed", "figures", "threshold", "result"

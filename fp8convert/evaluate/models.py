@@ -4,6 +4,7 @@ The weights come through our own reader and kernels: on a CPU, transformers misr
 fused FP8 ones. The checkpoint's own code is never run, so transformers must know its family.
 """
 
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -40,7 +41,7 @@ _BUILDERS = (
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
 )
 # Checkpoints often lack these, and no output that is measured depends on them.
-_UNUSED = ("pooler.dense.weight", "pooler.dense.bias", "masked_spec_embed")
+_UNUSED = re.compile(r"pooler\..*|.*\.masked_spec_embed")  # a classifier's pooler has a prefix
 _WITHOUT_A_RUN = "convert it without calibration, and check it with `fp8convert verify --source`"
 
 
@@ -144,6 +145,8 @@ class Model:
         self.network = self._build(source or checkpoint, builder)
         self.used.clear()
         if builder:
+            if not self.network.config.is_encoder_decoder:
+                self.network.config.use_cache = False  # it would hold every layer's keys
             return
         parts = (m for m in self.network.modules() if isinstance(m, transformers.PreTrainedModel))
         heads = filter(None, (part.get_output_embeddings() for part in parts))
@@ -295,7 +298,7 @@ class Model:
                 experts_implementation="eager",  # one expert at a time
                 output_loading_info=True,
             )
-        if missing := sorted(key for key in info["missing_keys"] if not key.endswith(_UNUSED)):
+        if missing := sorted(key for key in info["missing_keys"] if not _UNUSED.fullmatch(key)):
             if not chosen and (task := other_task(model)):
                 raise _no_decoder(model, task)
             raise Fp8ConvertError(

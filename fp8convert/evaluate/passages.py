@@ -29,7 +29,7 @@ class Item(NamedTuple):
 
 class Passages:
     def __init__(self, text: Text, model: Checkpoint, kind: str, most: int, note_cut: bool) -> None:
-        """Take passages until they have `most` tokens."""
+        """Take as many passages as fit into `most` tokens."""
         self._tokenizer = tokenizer_of(model.files)
         self._kind, self._unused, self._prompts = kind, dict[str, None](), prompts_of(model.files)
         self._settings = optional(model.files, "sentence_bert_config.json")
@@ -41,10 +41,11 @@ class Passages:
         self.items, self.tokens, is_cut = list[Item](), 0, False
         with failures_of(f"tokenize {text.name}"):
             for query, words in dict.fromkeys(self._texts(text, LONGEST_TOKEN * most)):
-                if is_cut := self.tokens >= most:
+                item = self._item(query, words)
+                if is_cut := self.tokens + len(item.encoding["input_ids"]) > most:
                     break
-                self.items.append(self._item(query, words))
-                self.tokens += len(self.items[-1].encoding["input_ids"])
+                self.items.append(item)
+                self.tokens += len(item.encoding["input_ids"])
         self.notes = notes_on(text, self._unused, most if is_cut and note_cut else None)
         long = sum(len(item.encoding["input_ids"]) == self.window for item in self.items)
         if long and note_cut:

@@ -101,6 +101,9 @@ class _OnPassages(Task):
             lacking = "too few passages. Each is a paragraph, or a line of JSON"
         if lacking:
             raise Fp8ConvertError(f"{text.name} has {lacking}. Give more, or raise --max-tokens.")
+        alone = self.inputs - sum(map(len, passages.by_query()))
+        if alone and job.kind.name == "reranker" and job.is_users:
+            job.report.note(f"The figures leave out each query with one document: {alone:,}.")
 
     def _figures(self, sides: Sides) -> Figures:
         kind, source = self.job.kind.name, sides[0][0]
@@ -163,13 +166,19 @@ class _OnPassages(Task):
 class _OnMedia(Task):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        files = job.source.files
+        if not (files.only_shard or any(n.endswith("processor_config.json") for n in files.sizes)):
+            raise Fp8ConvertError(
+                f"{files.label()} has no preprocessor_config.json, and --media needs it. Give "
+                "--config-from a model that has it."
+            )
         loader: Any = transformers.AutoProcessor
         if job.kind.builder:
             is_audio = "audio" in job.kind.media
             loader = (
                 transformers.AutoFeatureExtractor if is_audio else transformers.AutoImageProcessor
             )
-        self._processor = processor = windows.loaded(loader, job.source.files, "processor")
+        self._processor = processor = windows.loaded(loader, files, "processor")
         if not job.kind.builder:
             self._check_chat()
         of_sound = getattr(processor, "feature_extractor", processor)

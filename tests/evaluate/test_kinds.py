@@ -202,8 +202,19 @@ def test_a_reranker_scores_the_users_pairs_or_makes_its_own(reranker, tmp_path):
     )
     assert (result.kind, result.inputs, result.kl) == ("reranker", 10, mean_kl(*scores, Bernoulli))
     assert fp8convert.eval(**arguments, text=passages(tmp_path)).inputs == 20
+    first = sum(len("Why?" + passage) for passage in PASSAGES)
+    cut = fp8convert.eval(**arguments, text=text, max_tokens=first + 40)
+    assert (cut.tokens, cut.inputs) == (first + 30, 6)
+    assert "each query with one document: 1" in " ".join(cut.notes)
     broken = fp8convert.eval(**zeroed(arguments, "classifier"), text=text)
     assert broken.failures[0].startswith("The agreement of order, 0, is below 0.75, so the model")
+
+
+def test_a_reranker_without_its_pooler_is_not_run_with_a_random_one(tmp_path):
+    model = built("BertForSequenceClassification", **SIZES, num_labels=1)
+    model.bert.pooler = None
+    with pytest.raises(Fp8ConvertError, match=r"lacks bert\.pooler"):
+        fp8convert.eval(**prepared(tmp_path, model), text=passages(tmp_path))
 
 
 def test_a_decoder_reranks_by_the_logits_of_two_answers(tmp_path):
@@ -326,6 +337,10 @@ def test_an_image_classifier_runs_on_the_users_pictures(tmp_path):
     arguments = prepared(tmp_path, model, processor, quantize="*attention*")
     result = fp8convert.eval(**arguments, media=[tmp_path / "a.png"])
     assert result.kl == mean_kl(*(side(**batch).logits for side in whole(tmp_path, model)))
+
+    (tmp_path / "src" / "preprocessor_config.json").unlink()
+    with pytest.raises(Fp8ConvertError, match=r"no preprocessor_config\.json.*--config-from"):
+        fp8convert.eval(**arguments, media=tmp_path / "a.png")
 
 
 def test_pictures_run_a_chat_models_tower_which_a_text_leaves_unchecked(tmp_path):
