@@ -81,6 +81,13 @@ def test_the_flags_in_each_warning_give_an_output_that_the_engine_loads(family, 
             assert (row.verdict in ("yes", "partly"), row.evidence) == (True, "ran"), row
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("format", ["compressed-tensors", "modelopt"])
+def test_vllm_has_loaded_nvfp4_with_4_bit_activations(family, format, models):
+    found = plan(tiny.saved(family, models), scheme="nvfp4", activations="static", format=format)
+    assert (rows(found)["vllm"].verdict, rows(found)["vllm"].evidence) == ("yes", "ran")
+
+
 def test_an_engine_that_loads_only_another_scheme_gets_that(models, tmp_path):
     source = tiny.saved("beam", models)
     assert convert(source, tmp_path / "a", engine="sglang").scheme == "channel"

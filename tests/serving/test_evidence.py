@@ -6,9 +6,11 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from fp8convert import convert, plan, verify
 from fp8convert.engines.evidence import stored
+from tests.checkpoints import edited
 from tests.serving.engine import version_of
 from tools.sweep import tiny
 from tools.sweep.judging import fault_of
+from tools.sweep.outputs import without_calibration
 from tools.sweep.running import results_of
 
 BOTH = pytest.mark.parametrize("engine", ["vllm", "sglang"])
@@ -22,6 +24,25 @@ def test_a_family_loads_as_recorded(ask, engine, family, tmp_path):
     assert version_of(engine) == stored()["engines"][engine]
     found = results_of(ask, engine, family, tiny.saved(family, tmp_path), tmp_path / "answers.json")
     assert found[engine] == stored()["families"][family][engine]
+
+
+@pytest.mark.parametrize("engine", ["vllm"])
+@pytest.mark.parametrize("format", ["compressed-tensors", "modelopt"])
+def test_a_run_of_w4a4_fails_if_an_input_scale_is_not_the_calibrated_one(
+    ask, engine, format, tmp_path, dst
+):
+    def invert_one(tensors, _):
+        name = next(name for name in tensors if "o_proj.input_" in name)
+        tensors[name] = 1 / tensors[name]
+
+    source = tiny.for_fp4(tiny.saved("qwen3", tmp_path))
+    with without_calibration():
+        convert(source, dst, scheme="nvfp4", activations="static", format=format, engine=engine)
+    outputs = dst, edited(dst, tmp_path / "inverted", invert_one)
+    found = ask("load", source=source, outputs=[(one, None, "all") for one in outputs])
+    right, wrong = (fault_of(one["gpu"], found["source"]) for one in found["outputs"])
+    assert right is None
+    assert "o_proj.input_" in wrong.text
 
 
 @BOTH

@@ -45,6 +45,7 @@ WITH_DENSE_KIN = {
     "granitemoehybrid": "block_sparse_moe",
 }
 WITH_FP4 = (*MOST_USED, "deepseek_v4", "mimo_v2_flash")
+_W4A4 = {"scheme": "nvfp4", "activations": "static"}
 _FP4 = [
     *({"scheme": scheme} for scheme in ("nvfp4", "mxfp4")),
     *(
@@ -52,9 +53,11 @@ _FP4 = [
         for experts in ("nvfp4", "mxfp4")
         for rest in ({"block": "128x128"}, {"scheme": "bf16"})
     ),
+    _W4A4,
 ]
 _NVFP4, _CHANNEL = {"scheme": "nvfp4"}, {"scheme": "channel"}
 _AS_RELEASED = [{"match": "layers.0", "scheme": "bf16"}, {"match": "*attn"} | _CHANNEL, _NVFP4]
+_WITH_W4A4 = [*_AS_RELEASED[:-1], _W4A4]
 _MIXES = {
     "fp8": [[{"match": "lm_head", "scheme": "block"}, {"scheme": "block"}]],
     "compressed-tensors": [
@@ -62,12 +65,14 @@ _MIXES = {
         [{"match": r"re:.*(o_proj|wo_b|layers\.1\..*experts)", "scheme": "block"}, _CHANNEL],
         [{"match": "layers.0"} | _CHANNEL, _NVFP4],
         _AS_RELEASED,
+        _WITH_W4A4,
         [{"match": "lm_head"} | _NVFP4, _NVFP4],
         [{"match": "lm_head"} | _CHANNEL, _CHANNEL],
     ],
     "modelopt": [
         [{"match": "layers.0", "scheme": "mx"}, _NVFP4],
         _AS_RELEASED,
+        _WITH_W4A4,
         [{"match": "lm_head"} | _NVFP4, *_AS_RELEASED],
     ],
 }
@@ -182,7 +187,7 @@ def _output(conversion, options, setup=None):
         variant,
         sides,
         "all"
-        if "activations" in options
+        if conversion.settings.static_inputs
         else "experts"
         if options.get("experts") == "nvfp4"
         else None,

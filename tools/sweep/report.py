@@ -7,6 +7,7 @@ import re
 from fp8convert.engines.evidence import DEQUANTIZING, FILE, stored
 from fp8convert.model.families import built_in, defaults_of
 from tests.serving.engine import ROOT
+from tools.sweep.outputs import WAY_BACK
 
 PAGE = ROOT / "docs" / "engines.md"
 _TABLE = re.compile(r"(?<=\n)\| engine \| types tried .*?\n(?=\n)", re.DOTALL)
@@ -40,8 +41,25 @@ def update(versions, lanes, unbuilt):
         merged |= entry | kinds
     families = (stored()["families"] if stored()["engines"] == versions else {}) | swept
     write(versions, setups, families)
-    print(counts := table(stored()))
-    PAGE.write_text(_TABLE.sub(counts, PAGE.read_text()))
+
+
+def amend(lanes, chosen):
+    """Replaces only the runs whose names match `chosen`, in the engines that were asked."""
+    versions, setups, families = (stored()[key] for key in ("engines", "setups", "families"))
+    for family, entry in (item for lane in lanes for item in lane.items()):
+        setups |= entry["setups"]
+        engine, old = next(name for name in versions if name in entry), families[family]
+        if not (isinstance(entry[engine], dict) and isinstance(old.get(engine), dict)):
+            continue  # it does not load the bf16 model
+        for key in engine, engine + DEQUANTIZING:
+            rest = {
+                name: run for name, run in old.pop(key, {}).items() if not re.search(chosen, name)
+            }
+            if (runs := rest | entry.get(key, {})) or key == engine:
+                old[key] = runs
+        if WAY_BACK in entry:
+            old[WAY_BACK] = entry[WAY_BACK]
+    write(versions, setups, families)
 
 
 def write(versions, setups, families):
@@ -54,6 +72,8 @@ def write(versions, setups, families):
     tables = f'"setups": {lines(setups)}, "families": {lines(families)}'
     FILE.write_text(f'{{"engines": {json.dumps(versions)}, {tables}}}\n')
     stored.cache_clear()
+    print(counts := table(stored()))
+    PAGE.write_text(_TABLE.sub(counts, PAGE.read_text()))
 
 
 def table(evidence):

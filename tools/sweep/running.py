@@ -5,6 +5,7 @@ goes on, and after a change to the rules only the outputs that it changed are lo
 """
 
 import json
+import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -27,11 +28,15 @@ from tools.sweep.report import record_of
 from tools.sweep.tiny import for_fp4
 
 
-def results_of(ask, engine, family, folder, store):
-    """The family's entry in the evidence, as far as this engine decides it."""
+def results_of(ask, engine, family, folder, store, setups=""):
+    """The family's entry in the evidence, as far as this engine and these setups decide it."""
+
+    def chosen(outputs):
+        return [output for output in outputs if re.search(setups, output.name)]
+
     default = default_of(read_listing(locate(folder)))
     outputs = _outputs(folder, family, engine, default, fp4=False)
-    answers = _answers(ask, folder, outputs, store)
+    answers = _answers(ask, folder, chosen(outputs), store)
     whole = [output.variant for output in outputs if "keep" not in output.options]
     entry = {
         "default": default and str(default.support.variant.setup),
@@ -43,11 +48,12 @@ def results_of(ask, engine, family, folder, store):
     if reason := why_unusable(answers["source"]):
         return entry | {engine: reason}
     entry[engine] = {}
-    _judge(entry, engine, outputs, answers)
+    _judge(entry, engine, chosen(outputs), answers)
 
     def judge_twin(twin, outputs):
-        answers = _answers(ask, twin, outputs, store.with_name(f"{twin.name}.json"))
-        _judge(entry, engine, outputs, answers)
+        if outputs := chosen(outputs):
+            answers = _answers(ask, twin, outputs, store.with_name(f"{twin.name}.json"))
+            _judge(entry, engine, outputs, answers)
 
     if family in WITH_FP4:
         twin = for_fp4(folder)

@@ -75,6 +75,15 @@ def _unpack_fp4(parameters):
         )
 
 
+def _static_scale(name, model):
+    """NVFP4's is over group scales whose largest code is 6, and compressed-tensors inverts it."""
+    if name.endswith("global_scale"):
+        return 6 / STATIC_SCALE
+    owner = model.get_submodule(name.rpartition(".")[0])
+    is_fp4 = any(parameter.dtype == torch.uint8 for parameter in owner.parameters(recurse=False))
+    return STATIC_SCALE / 6 if is_fp4 else STATIC_SCALE
+
+
 def digests(model, block, static=None):
     """Of each parameter but the scales, as a whole and as rows in any order.
 
@@ -87,7 +96,8 @@ def digests(model, block, static=None):
         if static == "all":
             # A weight that is stored fused fills only the first of its parts' places.
             scales = parameters[name].float().nan_to_num(0)
-            if (scales.min() if ".experts." in name else scales.max()) == STATIC_SCALE:
+            held = scales.min() if ".experts." in name else scales.max()
+            if held == _static_scale(name, model):
                 del parameters[name]
             else:
                 parameters[name] = torch.tensor([torch.nan])
