@@ -11,7 +11,7 @@ from tests.serving.inside.values import UNLOADED
 MOST_LOGIT_ERROR = 0.35
 _KV_SCALE = re.compile(rf"\[1?\] {zlib.crc32(struct.pack('f', 0.5)):x}")
 _NEEDS_A_GPU = re.compile(
-    "platform does not support (w8a8 mxfp8|NVFP4)|requires SM100|absent without a"
+    "platform does not support (w8a8 mxfp8|NVFP4)|requires? SM100|absent without a"
     "|not compiled with CUDA"
 )
 
