@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
+from fp8convert.evaluate.knapsack import Offer, least_kl
 from fp8convert.evaluate.results import CurvePoint, RankedGroup
 from fp8convert.model.names import fused_module, kind_of, layer_of, module_of, precision_group
 from fp8convert.planning.assign import By
@@ -25,7 +26,7 @@ class KeepCandidate(NamedTuple):
     forced: bool  # --quantize names it, which is stronger than any rules
 
 
-Groups = Mapping[str, KeepCandidate]  # by `precision_group`
+Groups = dict[str, KeepCandidate]  # by `precision_group`
 
 
 def groups_of(conversion: Conversion) -> Groups:
@@ -58,22 +59,11 @@ def _pattern(name: str) -> str:
 
 
 def best_within(groups: Groups, kl: Mapping[str, float], budget: float) -> list[str]:
-    """Take the most KL for each weight first. Small groups can shut out one that is worth more
-    than all of them, so each group is also tried as the first.
-    """
-    room = budget * sum(group.weights for group in groups.values())
-    order = [key for key in _by_density(groups, kl) if kl[key] and not groups[key].forced]
-
-    def filled(first: str) -> list[str]:
-        left, taken = room, []
-        for key in dict.fromkeys([first, *order]):
-            if groups[key].weights <= left:
-                left -= groups[key].weights
-                taken.append(key)
-        return taken
-
-    best = set(max(map(filled, order), key=lambda keys: sum(map(kl.__getitem__, keys)), default=()))
-    return [key for key in order if key in best]
+    """Return the groups to keep, the one with the most KL for each weight first."""
+    room = int(budget * sum(group.weights for group in groups.values()))
+    order = [key for key in _by_density(groups, kl) if not groups[key].forced]
+    offers = {key: (Offer(0, kl[key]), Offer(groups[key].weights, 0)) for key in order}
+    return [key for key, is_kept in least_kl(offers, room).items() if is_kept]
 
 
 def _by_density(groups: Groups, kl: Mapping[str, float]) -> list[str]:
@@ -114,8 +104,8 @@ def curve_of(
     return tuple(dict.fromkeys(point_of(groups, kl, kept, least_bytes) for kept in choices))
 
 
-def rules_keeping(patterns: Sequence[str], rules: Document | None) -> Document:
+def rules_keeping(patterns: Sequence[str], rules: Document | None, why: str = WHY) -> Document:
     """Add to a user's rules, whose kept weights stay kept."""
     keep = (rules or {}).get("keep", {})
     keep = keep if isinstance(keep, dict) else {"kept by your rules": keep}
-    return (rules or {}) | {"keep": keep | {WHY: [*keep.get(WHY, ()), *patterns]}}
+    return (rules or {}) | {"keep": keep | {why: [*keep.get(why, ()), *patterns]}}

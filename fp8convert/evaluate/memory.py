@@ -60,15 +60,18 @@ def tokens_at_once(model: Checkpoint, window: int, device: torch.device) -> int:
     return min(fitting, _MOST_TOKENS_ON_CPU) if device.type == "cpu" else fitting
 
 
-def tokens_with_gradients(model: Checkpoint, device: torch.device) -> int:
-    """Return how many tokens a backward pass takes. It keeps each layer's inputs and outputs."""
+def tokens_with_gradients(model: Checkpoint, device: torch.device, roundings: int = 1) -> int:
+    """Return how many tokens a backward pass takes. It keeps each layer's inputs and outputs, and
+    how each rounding changes the outputs.
+    """
     shapes = ((name, t.shape) for name, t in model.tensors.items() if not is_later_expert(name))
     sides = sum(
         sum(shape[-2:]) * (_ACTIVE_EXPERTS if experts_module(name) else 1)
         for name, shape in shapes
         if layer_of(name) is not None and len(shape) > 1
     )
-    each, available = 8 * sides or 1, available_memory(device)  # measured: 5 to 6 bytes
+    each = (5 + 3 * roundings) * sides or 1  # measured for one rounding: 5 to 6 bytes
+    available = available_memory(device)
     if (fitting := available * 2 // 3 // each) < _LEAST_WINDOW:
         raise Fp8ConvertError(
             f"Ranking {model.name} needs about {format_size(_LEAST_WINDOW * each * 3 / 2)} of "

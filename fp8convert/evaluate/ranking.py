@@ -35,12 +35,15 @@ _SIGNS = 1 << 20
 def added_kl(
     model: Model,
     windows: Sequence[torch.Tensor],
-    roundings: Roundings,
+    roundings: Sequence[Roundings],
     at_once: int,
     report: Progress,
-) -> dict[str, float]:
-    """Return the estimate for each `precision_group` that the text reaches, in nats a token."""
-    lengths, sums = list(map(len, windows)), defaultdict[str, float](float)
+) -> list[dict[str, float]]:
+    """Return the estimate for each `precision_group` that the text reaches, in nats a token.
+
+    The gradients do not depend on the rounding, so several cost little more than one.
+    """
+    lengths, totals = list(map(len, windows)), [defaultdict[str, float](float) for _ in roundings]
     anchor = torch.zeros((), device=model.device, requires_grad=True)
     random = torch.Generator().manual_seed(0)
     # A probe is a stretch of one row of random signs. Drawing each anew would cost a whole pass.
@@ -48,16 +51,20 @@ def added_kl(
     probes = signs.to(model.device).unfold(0, model.vocabulary, 1)
     starts = torch.randint(_SIGNS, (sum(lengths), PROBES), generator=random).split(lengths)
 
-    def add(group: str, change: torch.Tensor, gradient: torch.Tensor) -> None:
+    def add(
+        sums: dict[str, float], group: str, change: torch.Tensor, gradient: torch.Tensor
+    ) -> None:
         sums[group] += torch.linalg.vecdot(gradient, change).square().sum().item()
 
     def product(inputs: torch.Tensor, weight: Deferred) -> torch.Tensor:
         name = next(weight.sources())
         outputs = multiply(inputs if inputs.requires_grad else inputs + anchor, weight)
-        if inputs.numel() and outputs.requires_grad and (both := roundings(name)):
-            with torch.no_grad():
-                change = functional.linear(both[1](inputs), both[0](weight.value())).sub_(outputs)
-            outputs.register_hook(partial(add, precision_group(name), change))
+        for sums, rounding_of in zip(totals, roundings, strict=True):
+            if inputs.numel() and outputs.requires_grad and (both := rounding_of(name)):
+                with torch.no_grad():
+                    change = functional.linear(both[1](inputs), both[0](weight.value()))
+                    change.sub_(outputs)
+                outputs.register_hook(partial(add, sums, precision_group(name), change))
         return outputs
 
     with failures_of(f"take the gradients of {model.checkpoint.name}"), torch.enable_grad():
@@ -71,7 +78,7 @@ def added_kl(
                 hidden.backward(gradient, retain_graph=True)
             del hidden
     count = 2 * PROBES * (sum(lengths) - len(lengths))
-    return {group: total / count for group, total in sums.items()}
+    return [{group: total / count for group, total in sums.items()} for sums in totals]
 
 
 def _through_head(
