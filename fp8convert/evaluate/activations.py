@@ -5,17 +5,31 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
+from torch.nn import functional
 
+from fp8convert.engines.engines import BF16
+from fp8convert.engines.served import Deployment, ServedModel, declared_inputs
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate.deferred import Deferred, multiply
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.config import STATIC, UNQUANTIZED
-from fp8convert.model.names import input_group, module_of
+from fp8convert.model.names import input_group
 from fp8convert.quant.reference import SAFETENSORS_DTYPES
-from fp8convert.quant.schemes import BLOCK_FP8, E2M1, E4M3, NVFP4, SCHEMES, WHOLE, Block, Scheme
+from fp8convert.quant.schemes import (
+    BLOCK_FP8,
+    E2M1,
+    E4M3,
+    MXFP4,
+    NVFP4,
+    SCHEMES,
+    WHOLE,
+    Block,
+    Scheme,
+)
 from fp8convert.quant.tensor_api import rounded
 from fp8convert.storage.files import Files
 from fp8convert.storage.matrix import Matrix, read_matrix
+from fp8convert.storage.tensors import Tensor
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 _UNKNOWN = "unknown"  # a way to round inputs that is not modelled
@@ -28,6 +42,7 @@ class Activations:
     model: Checkpoint
     static: Mapping[str, float]  # by `input_group`: the largest magnitude over 448
     asked: str | None = None  # float or ue8m0, for dynamic FP8 scales
+    on: Deployment | None = None  # its kernels decide, in place of the config
 
     def __post_init__(self) -> None:
         if self.asked and self.asked not in (self.scales or "").split("+"):
@@ -52,14 +67,22 @@ class Activations:
         return {name: self._way(name, self.model.schemes[name]) for name in self.model.linears}
 
     @cached_property
+    def served(self) -> ServedModel | None:
+        return ServedModel(self.model, self.on) if self.on else None
+
+    @cached_property
     def _has_fp8_inputs_for_fp4(self) -> bool:
         return "W4A8" in str(self.model.quantization)  # ModelOpt's name for it
 
     def _way(self, name: str, scheme: Scheme) -> str:
         """Return one of the names in `scales`, or none for inputs that stay in 16 bits."""
-        if _declared(self.model, name) == UNQUANTIZED:
-            return ""
         is_static = input_group(name) in self.static
+        if self.served:
+            way = self.served.kernel(name).inputs
+            lacks_scale = way in (STATIC, NVFP4.name) and not is_static
+            return "" if way == BF16 else _UNKNOWN if lacks_scale else way
+        if declared_inputs(self.model, name) == UNQUANTIZED:
+            return ""
         if scheme.element.packed:  # under MXFP4, each engine and card makes its own choice
             is_nvfp4 = is_static and scheme.has_global_scale and not self._has_fp8_inputs_for_fp4
             return NVFP4.name if is_nvfp4 else _UNKNOWN
@@ -73,10 +96,12 @@ class Activations:
     def rounding(self, name: str, scheme: Scheme) -> Rounding | None:
         way = self._way(name, scheme)
         if way == STATIC:
-            return partial(_static, self.static[input_group(name)])
+            return partial(with_static_scale, self.static[input_group(name)])
         if way == NVFP4.name:  # only the global scale is static
             amax = torch.tensor(self.static[input_group(name)] * E4M3.maximum)
             return partial(_by_token, NVFP4, "modelopt", amax)
+        if way == MXFP4.name:
+            return partial(_by_token, MXFP4, "torchao-even-mxfp4", None)
         if way in ("", _UNKNOWN):
             return None
         # Each token has a scale for each block of the weight's columns.
@@ -86,14 +111,13 @@ class Activations:
 
     def product(self, inputs: torch.Tensor, weight: Deferred) -> torch.Tensor:
         scheme = self.model.schemes.get(name := next(weight.sources()))
-        rounding = self.rounding(name, scheme) if scheme and inputs.numel() else None
-        return multiply(rounding(inputs) if rounding else inputs, weight)
-
-
-def _declared(model: Checkpoint, name: str) -> str | None:
-    """Return what the config says of a weight's inputs, if there is a config."""
-    config = model.quant_config
-    return config.group_of(module_of(name)).activations if config else None
+        if not (scheme and inputs.numel()):
+            return multiply(inputs, weight)
+        if rounding := self.rounding(name, scheme):
+            inputs = rounding(inputs)
+        if self.served and self.served.kernel(name).requantizes:
+            return functional.linear(inputs, rounded(scheme.plain, "ue8m0", weight.value()))
+        return multiply(inputs, weight)
 
 
 def _by_token(
@@ -103,9 +127,14 @@ def _by_token(
     return rounded(scheme, recipe, rows, amax).to(inputs.dtype).reshape(inputs.shape)
 
 
-def _static(scale: float, inputs: torch.Tensor) -> torch.Tensor:
+def with_static_scale(scale: float | torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
     codes = (inputs / scale).clamp_(-E4M3.maximum, E4M3.maximum).to(torch.float8_e4m3fn)
     return codes.to(inputs.dtype).mul_(scale)
+
+
+def read_scales(files: Files, tensor: Tensor) -> torch.Tensor:
+    bits = torch.from_numpy(read_matrix(files, Matrix.flat(tensor)))
+    return bits.view(SAFETENSORS_DTYPES[tensor.dtype]).float()
 
 
 def static_scales(files: Files, model: Checkpoint) -> dict[str, float]:
@@ -113,12 +142,13 @@ def static_scales(files: Files, model: Checkpoint) -> dict[str, float]:
     scales: dict[str, float] = {}
     for name, scheme in model.schemes.items():
         # The config decides: under dynamic activations, no engine uses a scale that was left.
-        if _declared(model, name) not in (None, STATIC) or not (tensor := model.input_scale(name)):
+        if declared_inputs(model, name) not in (None, STATIC) or not (
+            tensor := model.input_scale(name)
+        ):
             continue
         if scheme.divides and not tensor.name.endswith("global_scale"):  # it is for FP8 inputs
             continue
-        bits = torch.from_numpy(read_matrix(files, Matrix.flat(tensor)))
-        values = bits.view(SAFETENSORS_DTYPES[tensor.dtype]).float()
+        values = read_scales(files, tensor)
         if scheme.has_global_scale:
             values = E2M1.maximum * (1 / values if scheme.divides else values)
         scale = values.max().item()

@@ -1,14 +1,13 @@
 """Find the largest magnitudes in a model's KV cache and its layers' inputs, in one pass."""
 
 from collections.abc import Collection, Hashable, Sequence
-from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate.deferred import Deferred, multiply
+from fp8convert.evaluate.kv_cache import cache_arguments
 from fp8convert.evaluate.memory import tokens_at_once, torch_device
 from fp8convert.evaluate.models import Model, Product, failures_of
 from fp8convert.evaluate.texts import Text
@@ -58,24 +57,14 @@ class Peaks:
             if group in self._inputs:
                 _record(self._of_inputs, group, values.abs().amax())
 
+    def _add_states(self, layer: int, kind: str, states: torch.Tensor) -> torch.Tensor:
+        _record(self._of_cache, (layer, kind), states.abs().amax(dim=(0, 2, 3)))
+        return states
+
     def run(self, ids: torch.Tensor, product: Product) -> torch.Tensor:
         """Return the head's inputs. Those of the other layers are `product`'s to add."""
-        model, of_cache = self._model, self._of_cache
-
-        class Recording(transformers.DynamicCache):
-            """Sees keys after norm and RoPE. It keeps none, as no token follows."""
-
-            def update(self, keys: Any, values: Any, layer: int, *rest: Any, **named: Any) -> Any:  # type: ignore[override]
-                for kind, states in ("k", keys), ("v", values):
-                    _record(of_cache, (layer, kind), states.abs().amax(dim=(0, 2, 3)))
-                return keys, values
-
-        more = {}
-        if self._kv_cache:
-            # transformers is renaming it, and warns of the old name where a family has the new one.
-            keywords = signature(model.network.forward).parameters
-            keyword = "cache" if "cache" in keywords else "past_key_values"
-            more = {keyword: Recording(config=model.network.config), "use_cache": True}
+        model = self._model
+        more = cache_arguments(model, self._add_states) if self._kv_cache else {}
         hidden = model.hidden(ids, product, **more)
         self.add_inputs(hidden, model.head_weight)
         return hidden
