@@ -57,6 +57,7 @@ class ConvertResult:
     requantized: bool = False
     experts: str | None = None  # the routed experts' own scheme
     schemes: tuple[str, ...] = ()  # all that the output has; blocks are named by their size
+    precision: str = ""  # the bits of weights and activations, such as W8A8
     error: AddedError | None = None  # None for a rank that did not commit
     lora: MergedAdapter | None = None
     calibration: CalibratedRounding | None = None

@@ -72,6 +72,7 @@ class PlanResult:
     requantized: bool = False
     experts: str | None = None  # the routed experts' own scheme
     schemes: tuple[str, ...] = ()  # all that the output has
+    precision: str = ""  # the bits of weights and activations, such as W8A8
     lora: MergedAdapter | None = None
     account: tuple[Part, ...] = ()  # the input's files, and the tensors and keys not listed above
 

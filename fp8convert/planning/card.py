@@ -10,6 +10,7 @@ from itertools import chain
 
 import yaml
 
+from fp8convert.engines.served import precision_of
 from fp8convert.engines.support import EngineVerdict
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.messages import Note, format_size
@@ -173,6 +174,7 @@ def _weights(facts: Facts) -> Iterator[str]:
         yield f"- **Weights:** {_described(first)}, in the {settings.format.name} format."
         others = (scheme for scheme in routed if scheme.plain != first.plain)
         yield from (f"- **Routed experts:** {_described(scheme)}." for scheme in others)
+    yield f"- **Precision:** {precision_of(output)}, the bits of weights and activations."
     if settings.static_inputs:
         text = settings.request.calibration_text
         origin = f"{code(text.name)} (digest {text.digest})" if text else "fp8convert's own text"

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fp8convert.formats.config import UNQUANTIZED
 from fp8convert.messages import Note, some
 from fp8convert.model.names import experts_module, input_group, siblings
 from fp8convert.planning.assign import Decision, needs_input_scale
@@ -19,6 +20,13 @@ def groups_to_calibrate(decisions: Sequence[Decision]) -> set[str]:
 
 
 def static_notes(decisions: Sequence[Decision], settings: Settings) -> Iterator[Note]:
+    in_nvfp4 = [group for group in settings.used if group.scheme.has_global_scale]
+    if any(group.activations == UNQUANTIZED for group in in_nvfp4):
+        how = '"activations": "static" in its group' if settings.choices else "--activations static"
+        yield Note(
+            "NVFP4's activations keep 16 bits (W4A16), so a GPU only stores the format. For "
+            f"Blackwell to compute in FP4 (W4A4), which loses more, add {how}."
+        )
     if not settings.static_inputs:
         return
     text = settings.request.calibration_text
