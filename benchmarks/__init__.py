@@ -28,4 +28,4 @@ GPU = (
     "cuda_fp4",
     "tensor_api",
 )
-LONG = ("calibration",)  # hours on two cores, so it runs only by name
+LONG = "calibration", "mixes"  # hours on two cores, so they run only by name

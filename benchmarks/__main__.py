@@ -14,7 +14,9 @@ parser.add_argument("--peer-python", help="a Python that has llm-compressor")
 parser.add_argument("--baseline-python", help="a Python that has another release, for `tensors`")
 parser.add_argument("--rounds", type=int, default=5, help="for whole commands")
 parser.add_argument("--layers", type=int, default=9, help="of `cuda_command`; 36 make 16 GB")
-parser.add_argument("--text", type=Path, nargs="*", default=(), help="more, for `calibration`")
+parser.add_argument(
+    "--text", type=Path, nargs="*", default=(), help="more, for `calibration` and `mixes`"
+)
 parser.add_argument("--page", type=Path, help="a Markdown page whose tables and chart to replace")
 arguments = parser.parse_args()
 

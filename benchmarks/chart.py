@@ -1,6 +1,6 @@
-"""The headline chart: for each input, each tool's time as a multiple of ours."""
+"""The charts of the benchmarks page."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
@@ -9,6 +9,7 @@ _LEFT, _WIDTH, _ROW = 190, 400, 22
 
 
 def write_chart(path: Path, bars: Bars) -> None:
+    """For each input, each tool's time as a multiple of ours."""
     parts, y = [], 4
     for title, times in bars.items():
         y += _ROW
@@ -25,7 +26,48 @@ def write_chart(path: Path, bars: Bars) -> None:
                 f'<text x="{_LEFT + width + 6:.0f}" y="{y}">{label}</text>',
             ]
         y += 8
-    size = f'width="{_LEFT + _WIDTH + 120}" height="{y + 6}"'
+    _write(path, parts, _LEFT + _WIDTH + 120, y + 6)
+
+
+def write_curves(
+    path: Path, curves: Mapping[str, Sequence[tuple[float, float]]], across: str, up: str
+) -> None:
+    """Pairs of curves share a dash, and the second of each is ours."""
+    xs, ys = zip(*(point for points in curves.values() for point in points), strict=True)
+    left, top, width, height = 70, 30, 380, 260
+
+    def place(x: float, y: float) -> tuple[int, int]:
+        share = (x - min(xs)) / (max(xs) - min(xs))
+        return round(left + 15 + (width - 30) * share), round(top + height * (1 - y / max(ys)))
+
+    parts = [
+        f'<path d="M{left} {top - 10}V{top + height}h{width}" fill="none" stroke="#000"/>',
+        f'<text x="12" y="{top - 14}">{escape(up)}</text>',
+        f'<text x="{left + width + 10}" y="{top + height + 18}">{escape(across)}</text>',
+    ]
+    for step in range(5):
+        x, y = min(xs) + (max(xs) - min(xs)) * step / 4, max(ys) * step / 4
+        parts += [
+            f'<text x="{place(x, 0)[0]}" y="{top + height + 18}" text-anchor="middle">{x:.0f}</text>',
+            f'<text x="{left - 6}" y="{place(x, y)[1] + 4}" text-anchor="end">{y:.3f}</text>',
+        ]
+    for number, (name, points) in enumerate(curves.items()):
+        colour, placed = "#1a7f37" if number % 2 else "#6e7781", [place(*p) for p in points]
+        line = (
+            f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{number // 2 * 5}"'
+        )
+        y = top + 20 * number
+        parts += [
+            f'<polyline points="{" ".join(f"{x},{y}" for x, y in placed)}" {line}/>',
+            *(f'<circle cx="{x}" cy="{y}" r="3" fill="{colour}"/>' for x, y in placed),
+            f'<path d="M{left + width + 10} {y}h24" {line}/>',
+            f'<text x="{left + width + 40}" y="{y + 4}">{escape(name)}</text>',
+        ]
+    _write(path, parts, left + width + 230, top + height + 30)
+
+
+def _write(path: Path, parts: Sequence[str], width: int, height: int) -> None:
+    size = f'width="{width}" height="{height}"'
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     )

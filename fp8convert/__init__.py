@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fp8convert.commands.plan import PlanResult, plan
     from fp8convert.commands.quantize_named import quantize_named
     from fp8convert.commands.recipes import RecipesResult, recipes
+    from fp8convert.commands.recommend import RecommendResult, recommend
     from fp8convert.commands.sensitivity import SensitivityResult, sensitivity
     from fp8convert.commands.upload import UploadResult, upload
     from fp8convert.commands.verify import VerifyResult, verify
@@ -37,6 +38,7 @@ __all__ = [
     "Fp8ConvertError",
     "PlanResult",
     "RecipesResult",
+    "RecommendResult",
     "SensitivityResult",
     "UploadResult",
     "VerifyResult",
@@ -55,6 +57,7 @@ __all__ = [
     "quantize_fp4",
     "quantize_named",
     "recipes",
+    "recommend",
     "sensitivity",
     "upload",
     "verify",
@@ -69,7 +72,17 @@ _ELSEWHERE = {
     **dict.fromkeys(("quantize", "quantize_fp4", "per_token_quant"), "quant.tensor_api"),
     **dict.fromkeys(("dequantize_tensor", "dequantize_fp4"), "quant.tensor_api"),
 }
-_TAKING_PATHS = ("convert", "dequantize", "diff", "eval", "plan", "sensitivity", "upload", "verify")
+_TAKING_PATHS = (
+    "convert",
+    "dequantize",
+    "diff",
+    "eval",
+    "plan",
+    "recommend",
+    "sensitivity",
+    "upload",
+    "verify",
+)
 
 if not TYPE_CHECKING:
 

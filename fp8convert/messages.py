@@ -57,6 +57,11 @@ def percent(share: float) -> str:
     return f"{100 * share:.3g}%" if share < 10 else f"{100 * share:,.0f}%"
 
 
+def roughly(count: int) -> str:
+    """Round an estimate down to two digits."""
+    return f"{count - count % 10 ** max(len(str(count)) - 2, 0):,}"
+
+
 def format_size(size: float) -> str:
     for unit, name in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
         if size >= unit:

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp8convert.arguments import PathLike
 from fp8convert.commands.planned import checked
 from fp8convert.commands.request import parse_request
 from fp8convert.commands.sources import read_source
+from fp8convert.engines.served import precision_of
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
 from fp8convert.evaluate.texts import Text
@@ -30,6 +31,11 @@ from fp8convert.storage.account import settle
 from fp8convert.storage.sources import JoinedFiles, locate
 
 
+class OpenedSource(NamedTuple):
+    inputs: Inputs
+    files: JoinedFiles
+
+
 def prepare(
     src: PathLike,
     options: Options,
@@ -39,11 +45,15 @@ def prepare(
     scales_on: Device | None = None,
     output: RunOptions | None = None,
     report: Progress | None = None,
+    opened: OpenedSource | None = None,
 ) -> tuple[Conversion, JoinedFiles]:
-    """Static scales are calibrated only `scales_on` a device, and codes only for an `output`."""
-    text, files = _calibration_text(options), JoinedFiles()
+    """Static scales are calibrated only `scales_on` a device, and codes only for an `output`.
+
+    `opened` saves reading the headers again, where several conversions differ only in schemes.
+    """
+    text = _calibration_text(options)
     request = parse_request(options, TextOrigin(text.name, text.digest) if text else None)
-    inputs = _opened(src, options, request, files, download)
+    inputs, files = opened or open_source(src, options, request, download)
     base, notes = inputs.source.unmerged, list(text.notes if text else ())
     reference = source = None
     if path := options.get("like"):
@@ -84,8 +94,8 @@ def prepare(
 def prepare_dequantizing(
     src: PathLike, options: Options, download: bool
 ) -> tuple[Conversion, JoinedFiles]:
-    request, files, documents = parse_request(options), JoinedFiles(), {}
-    inputs = _opened(src, options, request, files, download)
+    request, documents = parse_request(options), {}
+    inputs, files = open_source(src, options, request, download)
     if format_of(inputs.source.unmerged.quantization) is FORMATS[MISTRAL]:
         documents[PARAMS] = inputs.source.files.document(PARAMS)
         del documents[PARAMS]["quantization"]
@@ -96,9 +106,9 @@ def prepare_dequantizing(
     return checked(plan_dequantizing(request, inputs, documents), files), files
 
 
-def _opened(
-    src: PathLike, options: Options, request: Request, files: JoinedFiles, download: bool
-) -> Inputs:
+def open_source(
+    src: PathLike, options: Options, request: Request, download: bool = False
+) -> OpenedSource:
     """Read the source's headers, with any adapter merged in."""
     globs, adapter, config_from = request.leave_out, None, options.get("config_from")
     listing = read_source(src, download, config_from, globs, request.restore_mtp, request.rules)
@@ -107,8 +117,9 @@ def _opened(
         listing = merged_listing(base, adapter)
     listing = replace(listing, account=settle(listing.account, globs), leave_out=globs)
     source = read_checkpoint(listing, request.rules)
+    files = JoinedFiles()
     files.add(source.listing)
-    return Inputs(source, adapter=adapter.files.origin if adapter else None)
+    return OpenedSource(Inputs(source, adapter=adapter.files.origin if adapter else None), files)
 
 
 def reference_template(
@@ -158,6 +169,7 @@ def shared_fields(conversion: Conversion, files: JoinedFiles) -> dict[str, Any]:
         "block": tuple(settings.main.scheme.block),
         "scale_dtype": str(settings.main.recipe.arithmetic.scale_dtype),
         "format": settings.format.name,
+        "precision": precision_of(conversion.output or conversion.source),
         "tensors_quantized": quantized,
         "tensors_kept": len(conversion.decisions) - quantized,
         "source_bytes": sum(files.sizes[name] for name in conversion.source_files),

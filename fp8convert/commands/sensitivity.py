@@ -1,6 +1,5 @@
 """`sensitivity`: which weights cost the most when quantized, and which of them to keep."""
 
-import math
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -8,11 +7,10 @@ from typing import TYPE_CHECKING
 from fp8convert.arguments import PathLike
 from fp8convert.commands.options import Options, as_patterns, one_of, parse_share, read_rules, takes
 from fp8convert.commands.prepare import prepare
+from fp8convert.commands.ranking import RankingOptions, rank
 from fp8convert.commands.sensitivity_files import SensitivityFiles
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.evaluate import check_installed
 from fp8convert.evaluate.groups import (
-    Groups,
     best_within,
     curve_of,
     groups_of,
@@ -21,12 +19,10 @@ from fp8convert.evaluate.groups import (
     rules_keeping,
 )
 from fp8convert.evaluate.results import SensitivityResult
-from fp8convert.evaluate.texts import FOR_CALIBRATION, Text, built_in
 from fp8convert.formats.config import UNQUANTIZED
-from fp8convert.messages import Note, Progress, percent, some
+from fp8convert.messages import Note, Progress, percent
 from fp8convert.planning.record import as_rules, with_patterns
 from fp8convert.planning.settings import Settings
-from fp8convert.quant.devices import parse_device
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -62,44 +58,27 @@ def sensitivity(
     `max_tokens`, `activation_scales` and `device` are those of `eval`, and the rest `convert`'s.
     """
     report, share = Progress(progress), parse_share("--budget", budget) or 0.0
-    if max_tokens < 2 or share >= 1:
-        raise Fp8ConvertError("Set --max-tokens to 2 or more, and --budget below 100%.")
+    if share >= 1:
+        raise Fp8ConvertError("Set --budget below 100%.")
     if options.get("calibrate"):
         raise Fp8ConvertError(
             "`sensitivity` ranks plain rounding. Drop --calibrate here, and give it to `convert`."
         )
     one_of("--activation-scales", activation_scales, ["float", "ue8m0"])
-    words = Text(text) if text else built_in(FOR_CALIBRATION)
     inputs = (src, text, *(value for name, value in options.items() if name in _PATHS.split()))
     patterns = as_patterns(options.get("keep", ())), as_patterns(options.get("quantize", ()))
     given = with_patterns(read_rules(options.get("rules")) or {}, *patterns)
     outputs = SensitivityFiles(write_rules, html, given, inputs)
     outputs.check()
-    check_installed()
-    from fp8convert.evaluate import memory, models, ranking, windows
-    from fp8convert.evaluate.activations import Activations
+    how = RankingOptions.parse(text, max_tokens, device)
 
-    place = memory.torch_device(device)
     conversion, files = prepare(
-        src, options, download=download, scales_on=parse_device(place), report=report
+        src, options, download=download, scales_on=how.device, report=report
     )
-    source, settings, groups = conversion.source, conversion.settings, groups_of(conversion)
-    assert conversion.output
-    activations = Activations(conversion.output, conversion.scales.inputs or {}, activation_scales)
-    tokens = windows.tokenize(words, source.files, max_tokens, note_cut=bool(text))
-    report.add([*words.notes, *tokens.notes])
+    settings, groups = conversion.settings, groups_of(conversion)
     report.add(_left_unquantized(settings))
-    files.prepare(source.listing.shards, progress=report.on_terminal)
-    model, at_once = models.Model(files, source, place), memory.tokens_with_gradients(source, place)
-    if at_once < windows.WINDOW:
-        report.note(
-            f"The memory allows windows of only {at_once} tokens, and not {windows.WINDOW}."
-        )
-    cut = tokens.windows(min(at_once, windows.WINDOW))
-    kl = ranking.added_kl(
-        model, cut, ranking.roundings_of(conversion, activations), at_once, report
-    )
-    _check_estimates(kl, groups, source.name, report)
+    ranking = rank([conversion], files, how, report, activation_scales)
+    kl = ranking.kl[0]
 
     kept = best_within(groups, kl, share)
     if share and not kept:
@@ -117,9 +96,9 @@ def sensitivity(
         source=os.fspath(src),
         recipe=settings.recipe_name,
         scheme=settings.scheme_name,
-        activation_scales=activations.scales,
-        text=words.name,
-        tokens=sum(len(window) - 1 for window in cut),
+        activation_scales=ranking.activation_scales,
+        text=how.words.name,
+        tokens=ranking.tokens,
         budget=share,
         kept_share=chosen.kept_share,
         kl=sum(kl.values()),
@@ -144,11 +123,3 @@ def _left_unquantized(settings: Settings) -> Iterator[Note]:
         yield Note("The inputs of FP4 weights are left in 16 bits.")
     if settings.request.kv_cache:
         yield Note("The KV cache is left in 16 bits.")
-
-
-def _check_estimates(kl: dict[str, float], groups: Groups, model: str, report: Progress) -> None:
-    if not kl or not all(map(math.isfinite, kl.values())):
-        cause = "gives NaN or infinity on the text" if kl else "uses no quantized weight on a text"
-        raise Fp8ConvertError(f"{model} {cause}. Check the model and the options.")
-    if unreached := [group.name for key, group in groups.items() if key not in kl]:
-        report.note(f"Not ranked, since no gradient of the text reaches them: {some(unreached)}.")

@@ -53,6 +53,22 @@ class Linear(NamedTuple):
     routed: bool = False
 
 
+def heads_obstacle(model: Architecture, size: int) -> Obstacle | None:
+    heads, kv_heads = model.heads or size, model.kv_heads or size
+    if heads % size or (kv_heads % size and size % kv_heads):
+        counts = f"{heads} attention heads and {kv_heads} KV heads"
+        return Obstacle(Cause.SHAPE, f"{counts} do not divide among {size} GPUs")
+    return None
+
+
+def ways_split(name: str, size: int, model: Architecture) -> int:
+    """Return how many GPUs share a weight under tensor parallelism. Further ones get copies."""
+    last = module_of(name).rpartition(".")[2]
+    if (last in _NOT_SPLIT and not is_head(name)) or ".indexer." in name:
+        return 1
+    return min(size, model.kv_heads or size) if last in _KV else size
+
+
 def shape_obstacle(
     linear: Linear,
     size: int,

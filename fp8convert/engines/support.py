@@ -16,6 +16,7 @@ from fp8convert.engines.limits import (
     Linear,
     Obstacle,
     format_obstacles,
+    heads_obstacle,
     is_misread_on_cpu,
     shape_obstacle,
 )
@@ -198,10 +199,8 @@ class EngineSupport:
         if not engine.on_grid or self._unread_part(engine):
             return None
         model, support = self.model.rules.architecture, engine.formats[self._config.format]
-        heads, kv_heads = model.heads or size, model.kv_heads or size
-        if heads % size or (kv_heads % size and size % kv_heads):
-            counts = f"{heads} attention heads and {kv_heads} KV heads"
-            return Obstacle(Cause.SHAPE, f"{counts} do not divide among {size} GPUs")
+        if obstacle := heads_obstacle(model, size):
+            return obstacle
 
         def at_size(linear: Linear, size: int) -> str | None:
             scheme = self.model.schemes[linear.name]
@@ -221,7 +220,7 @@ class EngineSupport:
         return [self.verdict(engine, sizes) for engine in engines]
 
     def verdict(self, engine: Engine, sizes: Iterable[int] = USUAL_SIZES) -> EngineVerdict:
-        loads, flags = self.loads(engine), self._flags(engine)
+        loads, flags = self.loads(engine), serve_flags(self.model, engine)
         if loads.verdict == "no" or self._unread_part(engine):
             sizes = []
         elif not engine.on_grid:  # how transformers splits a model is not modelled
@@ -282,20 +281,21 @@ class EngineSupport:
                 return f"{name} [{rows}, {cols}], which is off the {block} grid"
         return None
 
-    def _flags(self, engine: Engine) -> str:
-        files, schemes = self.model.listing.side_files, self.model.schemes
-        others = [linear for linear, block in self._in_blocks if block != BLOCK_128]
-        shared = {scheme.plain for name, scheme in schemes.items() if ".shared_experts." in name}
-        routed = {scheme.plain for scheme in self.model.linear_schemes[1]}
-        needs = {
-            "other_blocks": bool(others),
-            "other_expert_blocks": any(linear.routed for linear in others),
-            # On a GPU, SGLang loads a shared expert as one more routed one, whatever its group.
-            "other_shared_experts": self._config.format == COMPRESSED_TENSORS
-            and bool(shared and routed)
-            and len(shared | routed) > 1,
-            "static_kv": self._config.kv_cache == "static",
-            "own_tokenizer": "tokenizer.json" not in files
-            and any(re.fullmatch(r"tokenization\w*\.py", name) for name in files),
-        }
-        return " ".join(flag for need, flag in engine.flags.items() if needs[need])
+
+def serve_flags(model: Checkpoint, engine: Engine) -> str:
+    """Return what the engine's command needs for this model."""
+    files, schemes, config = model.listing.side_files, model.schemes, model.quant_config
+    others = [n for n in model.linears if schemes[n].is_block and schemes[n].block != BLOCK_128]
+    shared = {scheme.plain for name, scheme in schemes.items() if ".shared_experts." in name}
+    routed = {scheme.plain for scheme in model.linear_schemes[1]}
+    has_other_shared = bool(shared and routed) and len(shared | routed) > 1
+    needs = {
+        "other_blocks": others,
+        "other_expert_blocks": any(map(experts_module, others)),
+        # On a GPU, SGLang loads a shared expert as one more routed one, whatever its group.
+        "other_shared_experts": config and config.format == COMPRESSED_TENSORS and has_other_shared,
+        "static_kv": config and config.kv_cache == "static",
+        "own_tokenizer": "tokenizer.json" not in files
+        and any(re.fullmatch(r"tokenization\w*\.py", name) for name in files),
+    }
+    return " ".join(flag for need, flag in engine.flags.items() if needs[need])

@@ -73,5 +73,9 @@ class Plan:
         return sources_of(self.files)
 
     @property
+    def weight_bytes(self) -> int:
+        return sum(file.size for file in self.files if file.is_shard)
+
+    @property
     def output_bytes(self) -> int:
         return sum(file.size for file in self.files)
