@@ -48,7 +48,7 @@ def write_curves(
     for step in range(5):
         x, y = min(xs) + (max(xs) - min(xs)) * step / 4, max(ys) * step / 4
         parts += [
-            f'<text x="{place(x, 0)[0]}" y="{top + height + 18}" text-anchor="middle">{x:.0f}</text>',
+            f'<text x="{place(x, 0)[0] - 10}" y="{top + height + 18}">{x:.0f}</text>',
             f'<text x="{left - 6}" y="{place(x, y)[1] + 4}" text-anchor="end">{y:.3f}</text>',
         ]
     for number, (name, points) in enumerate(curves.items()):

@@ -16,7 +16,6 @@ from fp8convert.model.names import experts_module
 
 MOST_GPUS = 64
 MIX = "mix"
-_SMALLER = 0.97  # a choice that loses more must save something
 
 
 class Kind(NamedTuple):
@@ -84,7 +83,7 @@ class Adviser:
             row = self._of_kind(kind)
             if kind is _FP8 and row.trial:
                 limit = row.choice.weight_bytes
-            if kind is _FP8 or row.choice.weight_bytes < _SMALLER * limit:
+            if kind is _FP8 or row.choice.weight_bytes < limit:  # else it loses more for nothing
                 yield row
 
     def _of_kind(self, kind: Kind) -> Weighed:
@@ -94,6 +93,8 @@ class Adviser:
             return trials.best(map(trials.plan, trials.for_engine(kind.variants)), gpus, self._on)
 
         if isinstance(found := best(self._gpus), Fp8ConvertError):
+            if kind is _FP8:  # the cause is the source or the user's options
+                raise found
             return Weighed(ServingChoice(name=kind.name, flags=(), verdict="no", reason=str(found)))
         return self._weighed(kind.name if kind is _W4A4 else None, best)
 
