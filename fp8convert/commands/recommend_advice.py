@@ -7,8 +7,7 @@ from typing import NamedTuple
 from fp8convert.commands.recommend_results import GpuAdvice, ServingChoice
 from fp8convert.commands.recommend_trials import Said, Trial, Trials, is_usable
 from fp8convert.engines.cache_size import cache_size
-from fp8convert.engines.fitting import ENOUGH_TOKENS, LEAST_TOKENS, RESERVE, Fit, share_of
-from fp8convert.engines.kernels import memory_share
+from fp8convert.engines.fitting import ENOUGH_TOKENS, LEAST_TOKENS, Fit, usable_bytes
 from fp8convert.engines.served import Deployment, ServedModel
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.messages import format_size, listed, roughly
@@ -139,7 +138,11 @@ class Adviser:
     def _pick(self, rows: Sequence[Weighed]) -> Weighed | None:
         """Take the least loss that leaves enough room, or else the most room."""
         fitting = [row for row in rows if row.fits]
-        able = [row for row in fitting if row.trial and row.trial.model.quantized] or fitting
+        # People come for a conversion, so bf16 is taken only where FP8 does not run.
+        has_fp8 = any(
+            row.fits and row.choice.verdict == rows[0].choice.verdict for row in rows[1:2]
+        )
+        able = [row for row in fitting if not (has_fp8 and row.choice.name == "bf16")]
         able = [row for row in able if row.choice.verdict == "yes"] or able
         if not able:
             return None
@@ -194,12 +197,13 @@ class Adviser:
         on, planned = self._on, [row.choice for row in rows if row.trial]
         yield "the sizes, from the headers", True
         yield f"the GPU's {format_size(on.gpu.memory)}", on.gpu.memory_is_read
-        share = f"that {on.engine.name} takes {share_of(on):.0%} of it"
-        yield share, memory_share(on.engine) is not None
-        yield f"{RESERVE:.0%} of it for activations and CUDA graphs", False
+        yield f"that {format_size(usable_bytes(on))} of each GPU are for weights and cache", False
         if cache := cache_size(self._trials.source, self._gpus):
             is_read = cache.is_checked and on.engine.name == "vllm"
-            yield f"a cache of {format_size(cache.token_bytes)} a token, as in vLLM", is_read
+            yield (
+                f"a cache of {format_size(cache.token_bytes)} a token on each GPU, as in vLLM",
+                is_read,
+            )
         if any(choice.kernels and choice.kernels_are_read for choice in planned):
             yield f"the kernels, from {on.engine.name}'s source", True
         if guessed := [choice.name for choice in planned if not choice.kernels_are_read]:

@@ -5,18 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from fp8convert.arguments import MIB
 from fp8convert.engines.cache_size import cache_size
-from fp8convert.engines.engines import ENGINES
-from fp8convert.engines.kernels import memory_share
+from fp8convert.engines.kernels import DEQUANTIZED
 from fp8convert.engines.limits import ways_split
-from fp8convert.engines.served import Deployment
+from fp8convert.engines.served import Deployment, ServedModel
 from fp8convert.engines.targets import is_head
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.model.names import as_first_expert
 
-# An estimate: activations, CUDA graphs and the driver's own memory. Engines take larger batches on
-# larger GPUs, so it grows with the memory.
-RESERVE = 0.07
+# vLLM takes 92% of a GPU or more. We estimate 7% for activations, CUDA graphs and the driver: it
+# takes larger batches on larger GPUs.
+USUAL_SHARE = 0.85
+_GIB = 1 << 30
 LEAST_TOKENS, ENOUGH_TOKENS = 2048, 32768  # or the model's longest context, if that is less
 
 
@@ -36,9 +37,20 @@ class Fit(NamedTuple):
         return 1 << self.tokens.bit_length() - 1 if is_short and self.tokens else None
 
 
-def share_of(on: Deployment) -> float:
-    """An engine with no fixed share is taken to leave as much free as vLLM does."""
-    return memory_share(on.engine) or memory_share(ENGINES["vllm"]) or 1
+def _step(on: Deployment) -> int:
+    """Return how many tokens the engine takes at once by default."""
+    if on.gpu.memory >= 160 * _GIB:
+        return 16384
+    if on.engine.name == "sglang":
+        return 8192 if on.gpu.memory >= 60 * _GIB else 4096
+    return 8192 if on.gpu.memory >= 70 * _GIB and on.gpu.capability != 80 else 2048
+
+
+def usable_bytes(on: Deployment) -> int:
+    """Estimate what a GPU has for weights and the cache, with the engine's default flags."""
+    if on.engine.name == "sglang":  # it holds back 1.5 MiB for each such token, and about 2 GiB
+        return on.gpu.memory - int(1.5 * MIB * _step(on)) - 2 * _GIB
+    return int(on.gpu.memory * USUAL_SHARE)
 
 
 @dataclass(frozen=True)
@@ -60,11 +72,12 @@ class Footprint:
 
     def fit(self, on: Deployment, gpus: int) -> Fit:
         architecture = self.model.rules.architecture
-        weights = sum(
-            size // ways_split(name, gpus, architecture) for name, size in self._loaded.items()
-        )
-        room = int(on.gpu.memory * (share_of(on) - RESERVE)) - weights
-        if not (cache := cache_size(self.model, gpus)):
+        room, served = usable_bytes(on), ServedModel(self.model, on)
+        for name, size in self._loaded.items():
+            if name in self.model.schemes and served.kernel(name).name == DEQUANTIZED.name:
+                size *= 16 // self.model.schemes[name].element.bits
+            room -= size // ways_split(name, gpus, architecture)
+        if not (cache := cache_size(self.model, gpus, served.has_fp8_cache, _step(on))):
             return Fit(room, None, None)
         longest = cache.longest or ENOUGH_TOKENS
         if room < cache.bytes_for(longest):

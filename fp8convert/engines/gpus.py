@@ -17,7 +17,7 @@ _GENERATIONS = {80: AMPERE, 86: AMPERE, 89: ADA, 90: HOPPER, 100: B200, 103: B20
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuType:
     name: str
     architecture: str
     capability: int  # 90 for sm_90, and 0 for AMD
@@ -36,8 +36,8 @@ def _key(name: str) -> str:
 
 
 _ROWS = json.loads(Path(__file__).with_name("gpus.json").read_bytes())
-GPUS: dict[str, Gpu] = {
-    row["name"]: Gpu(
+GPUS: dict[str, GpuType] = {
+    row["name"]: GpuType(
         row["name"], row["architecture"], row["capability"], row["mib"] * MIB, row["memory_is_read"]
     )
     for row in _ROWS
@@ -49,7 +49,7 @@ _BY_KEY = {
 _ARCHITECTURES = {gpu.capability: gpu.architecture for gpu in GPUS.values()}
 
 
-def gpu_named(text: str) -> Gpu:
+def gpu_named(text: str) -> GpuType:
     """Return the GPU of this name, as people or nvidia-smi write it."""
     key = _key(str(text))
     if key in _BY_KEY:
@@ -59,7 +59,7 @@ def gpu_named(text: str) -> Gpu:
     raise Fp8ConvertError(f"'{text}' is not a known GPU. Choose {listed(list(GPUS), 'or')}.")
 
 
-def local_gpus() -> tuple[Gpu, int] | None:
+def local_gpus() -> tuple[GpuType, int] | None:
     """Return the first visible NVIDIA GPU and how many are like it, if the driver can be asked."""
     if not shows_gpu():
         return None
@@ -72,7 +72,7 @@ def local_gpus() -> tuple[Gpu, int] | None:
     return (found[0], sum(gpu.name == found[0].name for gpu in found)) if found else None
 
 
-def _ask_driver(index: int) -> Gpu:
+def _ask_driver(index: int) -> GpuType:
     """`cuda.Gpu` would need NVRTC, and take memory on the GPU for a context."""
     from cuda.bindings import driver
 
@@ -87,7 +87,7 @@ def _ask_driver(index: int) -> Gpu:
         )
     )
     capability = 10 * major + minor
-    return Gpu(
+    return GpuType(
         name=call("cuDeviceGetName", 256, device).split(b"\0")[0].decode(),
         architecture=_ARCHITECTURES.get(capability, f"sm_{capability}"),
         capability=capability,

@@ -1,13 +1,13 @@
 """Which kernel an engine takes on a GPU, and what that kernel computes. None of it ran on a GPU.
 
 It holds for the versions in engines.py with nvcc installed, for a bf16 model on whole blocks, and
-with no flags but those of `EngineSupport._flags`. tests/serving/test_kernels.py asks vLLM itself.
+with no flags but those of `support.serve_flags`. tests/serving/test_kernels.py asks vLLM itself.
 """
 
 from typing import NamedTuple
 
 from fp8convert.engines.engines import DENSE, EXPERTS, Engine, reads, was_read
-from fp8convert.engines.gpus import ADA, AMPERE, B200, CDNA3, CDNA4, HOPPER, RTX_50, Gpu
+from fp8convert.engines.gpus import ADA, AMPERE, B200, CDNA3, CDNA4, HOPPER, RTX_50, GpuType
 from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS as CT
 from fp8convert.formats.config import STATIC, UNQUANTIZED
 from fp8convert.formats.fp8 import FP8
@@ -16,7 +16,7 @@ from fp8convert.formats.vendors import GPT_OSS
 from fp8convert.quant.schemes import BLOCK_128, Block, Scheme
 
 
-class Kernel(NamedTuple):
+class EngineKernel(NamedTuple):
     name: str
     inputs: str  # bf16, float, ue8m0, static, nvfp4 or mxfp4
     emulated: bool = False  # activations are rounded, but the product is in 16 bits
@@ -28,20 +28,25 @@ class Kernel(NamedTuple):
 # In the tables, `inputs` may also be what the scheme asks for, or what `scale_fmt` says.
 _ASKED, _LABELLED = "asked", "labelled"
 _CUTLASS, _FLASHINFER, _TRITON, _TORCH = (
-    Kernel(name, _ASKED) for name in ("CUTLASS", "FlashInfer", "Triton", "torch")
+    EngineKernel(name, _ASKED) for name in ("CUTLASS", "FlashInfer", "Triton", "torch")
 )
-_MARLIN, _HUMMING = Kernel("Marlin", "bf16"), Kernel("Humming", "bf16")
-_DEEPGEMM = Kernel("DeepGEMM", "ue8m0", requantizes=True)
-_TRITON_UE8M0, _FLASHINFER_UE8M0 = Kernel("Triton", "ue8m0"), Kernel("FlashInfer", "ue8m0")
-_EITHER = Kernel("Triton or FlashInfer", _ASKED)  # by family
-_DEQUANTIZED = Kernel("dequantized at load", "bf16")
-_EMULATED = Kernel("emulation", _ASKED, emulated=True)
-_NO_TRITON = Kernel("Triton", "bf16", refusal="it takes Triton, which has no FP8 before Ada")
-_NONE = Kernel("none", "bf16", refusal="it has no kernel for this scheme and format on this GPU")
+_MARLIN, _HUMMING = EngineKernel("Marlin", "bf16"), EngineKernel("Humming", "bf16")
+_DEEPGEMM = EngineKernel("DeepGEMM", "ue8m0", requantizes=True)
+_TRITON_UE8M0, _FLASHINFER_UE8M0 = (
+    EngineKernel("Triton", "ue8m0"),
+    EngineKernel("FlashInfer", "ue8m0"),
+)
+_EITHER = EngineKernel("Triton or FlashInfer", _ASKED)  # by family
+DEQUANTIZED = EngineKernel("dequantized at load", "bf16")
+_EMULATED = EngineKernel("emulation", _ASKED, emulated=True)
+_NO_TRITON = EngineKernel("Triton", "bf16", refusal="it takes Triton, which has no FP8 before Ada")
+_NONE = EngineKernel(
+    "none", "bf16", refusal="it has no kernel for this scheme and format on this GPU"
+)
 
 # A key is a kind of weights (see `_kind`), a place and, if it is an exception, a format. A kernel
 # serves its generation and those after it, up to the next entry. None is what was not read.
-Row = dict[int, Kernel | None]
+Row = dict[int, EngineKernel | None]
 # fmt: off
 _VLLM: dict[tuple[str, ...], Row] = {
     ("block", DENSE): {AMPERE: _MARLIN, HOPPER: _DEEPGEMM, CDNA3: _TRITON},
@@ -66,19 +71,19 @@ _VLLM: dict[tuple[str, ...], Row] = {
                                  CDNA3: _TRITON},
     ("FP8 weights", DENSE, CT): {AMPERE: _HUMMING, CDNA3: _NONE},
     ("FP8 weights", EXPERTS, CT): {AMPERE: _NONE},
-    ("mx", DENSE): {AMPERE: _MARLIN, HOPPER: _HUMMING, B200: _FLASHINFER, CDNA3: _DEQUANTIZED,
+    ("mx", DENSE): {AMPERE: _MARLIN, HOPPER: _HUMMING, B200: _FLASHINFER, CDNA3: DEQUANTIZED,
                     CDNA4: _TRITON},
     ("mx", EXPERTS): {AMPERE: _MARLIN, HOPPER: _HUMMING, B200: _FLASHINFER, RTX_50: _MARLIN,
-                      CDNA3: _DEQUANTIZED, CDNA4: _TRITON},
+                      CDNA3: DEQUANTIZED, CDNA4: _TRITON},
     # Humming replaces FP4 activations with FP8 ones where the weights' groups allow that.
-    ("mxfp4", DENSE): {AMPERE: _MARLIN, HOPPER: Kernel("Humming", "float"), B200: _FLASHINFER,
-                       CDNA3: _EMULATED, CDNA4: Kernel("AITER", _ASKED)},
+    ("mxfp4", DENSE): {AMPERE: _MARLIN, HOPPER: EngineKernel("Humming", "float"), B200: _FLASHINFER,
+                       CDNA3: _EMULATED, CDNA4: EngineKernel("AITER", _ASKED)},
     ("mxfp4", EXPERTS): {AMPERE: _MARLIN, B200: _CUTLASS, CDNA3: _NONE},
     ("mxfp4", EXPERTS, FP8): {AMPERE: _MARLIN, HOPPER: _HUMMING, B200: _FLASHINFER_UE8M0,
-                              RTX_50: Kernel("DeepGEMM", "ue8m0"), CDNA3: None},
-    ("mxfp4", EXPERTS, GPT_OSS): {AMPERE: _MARLIN, HOPPER: Kernel("Triton", "bf16"),
-                                  B200: Kernel("FlashInfer", "bf16"), RTX_50: _MARLIN,
-                                  CDNA3: Kernel("Triton", "bf16")},
+                              RTX_50: EngineKernel("DeepGEMM", "ue8m0"), CDNA3: None},
+    ("mxfp4", EXPERTS, GPT_OSS): {AMPERE: _MARLIN, HOPPER: EngineKernel("Triton", "bf16"),
+                                  B200: EngineKernel("FlashInfer", "bf16"), RTX_50: _MARLIN,
+                                  CDNA3: EngineKernel("Triton", "bf16")},
     ("nvfp4", DENSE): {AMPERE: _MARLIN, HOPPER: _HUMMING, B200: _FLASHINFER, CDNA3: _EMULATED},
     ("nvfp4", EXPERTS): {AMPERE: _MARLIN, HOPPER: _HUMMING, B200: _FLASHINFER, CDNA3: _EMULATED},
     ("nvfp4 weights", DENSE): {AMPERE: _MARLIN, HOPPER: _HUMMING, B200: _FLASHINFER,
@@ -89,12 +94,13 @@ _SGLANG_FP8: Row = {AMPERE: _MARLIN, ADA: _CUTLASS, CDNA3: _TORCH}
 _SGLANG_EXPERTS: Row = {AMPERE: _NO_TRITON, ADA: _TRITON, B200: _EITHER, RTX_50: _TRITON}
 _SGLANG_NVFP4: Row = {AMPERE: _MARLIN, B200: _FLASHINFER, CDNA3: None}
 _SGLANG: dict[tuple[str, ...], Row] = {
-    ("block", DENSE, FP8): {AMPERE: _MARLIN, ADA: _TRITON, HOPPER: Kernel("DeepGEMM", _LABELLED),
+    ("block", DENSE, FP8): {AMPERE: _MARLIN, ADA: _TRITON,
+                            HOPPER: EngineKernel("DeepGEMM", _LABELLED),
                             B200: _DEEPGEMM, RTX_50: _CUTLASS, CDNA3: _TRITON},
-    ("block", DENSE, CT): {AMPERE: _NONE, ADA: _TRITON, HOPPER: Kernel("DeepGEMM", _ASKED),
+    ("block", DENSE, CT): {AMPERE: _NONE, ADA: _TRITON, HOPPER: EngineKernel("DeepGEMM", _ASKED),
                            B200: _DEEPGEMM, RTX_50: _CUTLASS, CDNA3: _TRITON},
     ("block", EXPERTS): _SGLANG_EXPERTS,
-    ("other block", DENSE, FP8): {AMPERE: None, ADA: Kernel("Triton", _LABELLED)},
+    ("other block", DENSE, FP8): {AMPERE: None, ADA: EngineKernel("Triton", _LABELLED)},
     ("other block", DENSE, CT): {AMPERE: _NONE, ADA: _TRITON, RTX_50: None, CDNA3: _TRITON},
     ("other block", EXPERTS): {AMPERE: _NO_TRITON, ADA: _TRITON},
     **{(kind, DENSE, format): _SGLANG_FP8
@@ -112,12 +118,13 @@ _SGLANG: dict[tuple[str, ...], Row] = {
     **{("nvfp4", place): _SGLANG_NVFP4 for place in (DENSE, EXPERTS)},
     **{("nvfp4 weights", place): {AMPERE: _MARLIN, CDNA3: None} for place in (DENSE, EXPERTS)},
     # It rounds the activations although the checkpoint has no scales for them.
-    ("nvfp4 weights", EXPERTS, MODELOPT): {**_SGLANG_NVFP4, B200: Kernel("FlashInfer", "nvfp4")},
+    ("nvfp4 weights", EXPERTS, MODELOPT): {**_SGLANG_NVFP4,
+                                           B200: EngineKernel("FlashInfer", "nvfp4")},
 }
 # Its Triton kernel comes from the Hub, and was not read.
-_TRANSFORMERS: Row = {AMPERE: _DEQUANTIZED, ADA: None, HOPPER: Kernel("DeepGEMM", _ASKED),
-                      B200: Kernel("DeepGEMM", _LABELLED), RTX_50: None}
-_LMDEPLOY: Row = {AMPERE: _NO_TRITON, ADA: Kernel("Triton", _LABELLED), CDNA3: None}
+_TRANSFORMERS: Row = {AMPERE: DEQUANTIZED, ADA: None, HOPPER: EngineKernel("DeepGEMM", _ASKED),
+                      B200: EngineKernel("DeepGEMM", _LABELLED), RTX_50: None}
+_LMDEPLOY: Row = {AMPERE: _NO_TRITON, ADA: EngineKernel("Triton", _LABELLED), CDNA3: None}
 _TABLES: dict[str, dict[tuple[str, ...], Row]] = {
     "vllm": _VLLM,
     "sglang": _SGLANG,
@@ -151,19 +158,19 @@ def _asked(scheme: Scheme, activations: str) -> str:
     return scheme.name if scheme.element.packed else "static" if activations == STATIC else "float"
 
 
-def _estimate(gpu: Gpu, format: str, scheme: Scheme) -> Kernel:
+def _estimate(gpu: GpuType, format: str, scheme: Scheme) -> EngineKernel:
     """Assume that the GPU multiplies in the scheme's format if it has the hardware."""
     if scheme.fixed_scales:
         is_native = format == CT or not scheme.element.packed or scheme.has_global_scale
         is_native = is_native and gpu.capability >= 100
     else:
         is_native = not 0 < gpu.capability < 89
-    return Kernel("unknown", _ASKED if is_native else "bf16", is_read=False)
+    return EngineKernel("unknown", _ASKED if is_native else "bf16", is_read=False)
 
 
 def kernel_for(
     engine: Engine,
-    gpu: Gpu,
+    gpu: GpuType,
     format: str,
     scheme: Scheme,
     activations: str,
@@ -171,7 +178,7 @@ def kernel_for(
     routed: bool,
     powers_of_two: bool,
     family: str | None = None,
-) -> Kernel:
+) -> EngineKernel:
     """Return the kernel for dense weights, or for routed experts.
 
     `powers_of_two` is the config's label. Weights that have it lose nothing by being requantized.
@@ -216,7 +223,7 @@ class Fp8Cache(NamedTuple):
     is_read: bool = True  # that it has one on this GPU, and the above
 
 
-def fp8_cache(engine: Engine, gpu: Gpu) -> Fp8Cache:
+def fp8_cache(engine: Engine, gpu: GpuType) -> Fp8Cache:
     """Return what the engine's `--kv-cache-dtype` does with e4m3."""
     automatic = {"vllm": (CT, MODELOPT), "sglang": (FP8, CT, MODELOPT)}.get(engine.name)
     if not automatic:
@@ -224,11 +231,3 @@ def fp8_cache(engine: Engine, gpu: Gpu) -> Fp8Cache:
     # FlashAttention 3 and TensorRT-LLM's attention multiply in FP8. FlashInfer's widens keys.
     is_read = gpu.generation in (AMPERE, ADA, HOPPER, B200, RTX_50)
     return Fp8Cache(gpu.generation in (HOPPER, B200), automatic, is_read=is_read)
-
-
-def memory_share(engine: Engine) -> float | None:
-    """Return the least share of a GPU's memory that the engine takes by default, if it has one.
-
-    vLLM takes all of it where its cache can grow. SGLang's share depends on the GPU and the flags.
-    """
-    return 0.92 if engine.name == "vllm" else None

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from fp8convert.engines.engines import Engine
-from fp8convert.engines.gpus import Gpu
-from fp8convert.engines.kernels import Kernel, kernel_for
+from fp8convert.engines.gpus import GpuType
+from fp8convert.engines.kernels import EngineKernel, kernel_for
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.config import DYNAMIC, STATIC, UNQUANTIZED
 from fp8convert.formats.fp8 import FP8
@@ -14,7 +14,7 @@ from fp8convert.messages import listed
 from fp8convert.model.names import experts_module, module_of
 from fp8convert.quant.schemes import Scheme
 
-_INPUT_BITS = {"bf16": 16, "nvfp4": 4, "mxfp4": 4}  # by `Kernel.inputs`; the others are FP8
+_INPUT_BITS = {"bf16": 16, "nvfp4": 4, "mxfp4": 4}  # by `EngineKernel.inputs`; the others are FP8
 
 
 def declared_inputs(model: Checkpoint, name: str) -> str | None:
@@ -48,7 +48,7 @@ class Deployment:
     """One engine on one kind of GPU."""
 
     engine: Engine
-    gpu: Gpu
+    gpu: GpuType
 
     def __str__(self) -> str:
         return f"{self.engine.name} on {self.gpu.name}"
@@ -59,16 +59,16 @@ class ServedModel:
     model: Checkpoint
     on: Deployment
 
-    def kernel(self, name: str) -> Kernel:
+    def kernel(self, name: str) -> EngineKernel:
         declared = declared_inputs(self.model, name) or DYNAMIC
         return self._kernel(self.model.schemes[name].plain, declared, bool(experts_module(name)))
 
     @cached_property
-    def _kernel(self) -> Callable[[Scheme, str, bool], Kernel]:
+    def _kernel(self) -> Callable[[Scheme, str, bool], EngineKernel]:
         config, family = self.model.quant_config, self.model.rules.architecture.model_type
         format, powers = (config.format, config.powers_of_two) if config else (FP8, False)
 
-        def of(scheme: Scheme, inputs: str, routed: bool) -> Kernel:
+        def of(scheme: Scheme, inputs: str, routed: bool) -> EngineKernel:
             where = self.on.engine, self.on.gpu, format
             return kernel_for(
                 *where, scheme, inputs, routed=routed, powers_of_two=powers, family=family
@@ -77,12 +77,18 @@ class ServedModel:
         return cache(of)
 
     @cached_property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[EngineKernel]:
         return list(dict.fromkeys(map(self.kernel, self.model.linears)))
 
     @property
     def refusal(self) -> str | None:
         return next((kernel.refusal for kernel in self.kernels if kernel.refusal), None)
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        """Whether it has the scales for one. Our serve commands then turn it on."""
+        config = self.model.quant_config
+        return bool(config and config.kv_cache == STATIC and self.on.engine.static_kv)
 
     @property
     def is_read(self) -> bool:

@@ -41,9 +41,8 @@ def cache_arguments(model: Model, on_store: OnStore) -> dict[str, Any]:
 class RoundedCache:
     """An FP8 cache, with the checkpoint's scales or else with 1, as in vLLM and SGLang."""
 
-    def __init__(self, files: Files, model: Checkpoint, queries: tuple[str, ...] | None) -> None:
-        """`queries` are rounded too unless it is None: by the first of those scales, or by 1."""
-        self._name, self._queries = model.name, queries
+    def __init__(self, files: Files, model: Checkpoint, rounds_queries: bool) -> None:
+        self._name, self._rounds_queries = model.name, rounds_queries
         self._scales: dict[tuple[int | None, str], torch.Tensor] = {}
         self._stored, self._attended = set[int](), set[int]()
         if model.quant_config and model.quant_config.kv_cache == "dynamic":
@@ -69,18 +68,17 @@ class RoundedCache:
 
     @property
     def missed_queries(self) -> bool:
-        return self._queries is not None and bool(self._stored - self._attended)
+        return self._rounds_queries and bool(self._stored - self._attended)
 
-    def _rounded(self, layer: int, kinds: tuple[str, ...], states: torch.Tensor) -> torch.Tensor:
-        found = (self._scales[layer, kind] for kind in kinds if (layer, kind) in self._scales)
-        scale = next(found, torch.ones(1, 1, 1)).to(states.device)
+    def _rounded(self, layer: int, kind: str, states: torch.Tensor) -> torch.Tensor:
+        scale = self._scales.get((layer, kind), torch.ones(1, 1, 1)).to(states.device)
         if len(scale) > 1:  # queries have several heads for each of the cache's
             scale = scale.repeat_interleave(states.shape[1] // len(scale), 0)
         return with_static_scale(scale, states)
 
     def _store(self, layer: int, kind: str, states: torch.Tensor) -> torch.Tensor:
         self._stored.add(layer)
-        return self._rounded(layer, (kind,), states)
+        return self._rounded(layer, kind, states)
 
     @contextmanager
     def inside(self, model: Model) -> Iterator[None]:
@@ -92,9 +90,9 @@ class RoundedCache:
 
         def attend(attention: Any, module: Any, query: Any, *rest: Any, **named: Any) -> Any:
             layer = getattr(module, "layer_idx", None)
-            if module in own and layer in self._stored and self._queries is not None:
+            if module in own and layer in self._stored and self._rounds_queries:
                 self._attended.add(layer)
-                query = self._rounded(layer, self._queries, query)
+                query = self._rounded(layer, "q", query)
             return attention(module, query, *rest, **named)
 
         # No hook sees the queries after RoPE, and a registered function could not reach a

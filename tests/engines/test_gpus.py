@@ -2,7 +2,7 @@ import pytest
 
 from fp8convert import Fp8ConvertError
 from fp8convert.engines import gpus
-from fp8convert.engines.gpus import GPUS, Gpu, gpu_named, local_gpus
+from fp8convert.engines.gpus import GPUS, GpuType, gpu_named, local_gpus
 from tests.quant.emulator import OK, emulate, real
 
 
@@ -50,7 +50,7 @@ def driver(monkeypatch):
 
 def test_the_driver_describes_a_gpu_that_the_list_lacks(driver):
     driver.count = 3
-    assert local_gpus() == (Gpu("Emulator", "Ampere", 80, 7 << 30, memory_is_read=True), 3)
+    assert local_gpus() == (GpuType("Emulator", "Ampere", 80, 7 << 30, memory_is_read=True), 3)
     assert not any(card.holders for card in driver.cards.values())
 
 
