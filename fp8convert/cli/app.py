@@ -138,7 +138,26 @@ _ACTIVATION_SCALES = {"activation_scales": _value(
     "KIND", "float or ue8m0, as your engine takes them.", None, "those of the weights"
 )}
 
+_FOR_A_SIZE = "The best mix for a size"
+_SERVED = "As it is served"
+
 COMMANDS: dict[str, tuple[str, Flags]] = {
+    "recommend": ("Say which format fits your GPU and loses least. Reads only headers.", {
+        **_SRC,
+        "gpu": _value("NAME", "Such as H100 or RTX-4090.", None, "this one, or the common ones"),
+        "gpus": _value("N", "How many of them serve the model.", None, "1", kind=int),
+        "engine": _value("NAME", "The engine that serves it.", None, "vllm"),
+        "size": _value(
+            "SIZE", "Run the model, and mix NVFP4, FP8 and bf16 for the least KL in this size.",
+            _FOR_A_SIZE,
+        ),
+        "write_rules": _value("FILE", "Write that mix, for convert --rules.", _FOR_A_SIZE),
+        "activations": _value("KIND", "static makes its NVFP4 W4A4.", _FOR_A_SIZE, "dynamic"),
+        "text": _value("FILE", "A text, or JSON Lines of chats.", _FOR_A_SIZE, "a built-in text"),
+        "max_tokens": _value("N", "At most this many of its tokens.", _FOR_A_SIZE, "4096", kind=int),
+        "keep": _CHOICES["keep"], **_RULES, **_AS_TRAINED, **_LEAVE_OUT,
+        **_MODEL_DEVICE, **_DOWNLOAD,
+    }),
     "convert": ("Convert the checkpoint SRC to FP8 or FP4, into the folder DST.", {
         **_SRC, **_DST, **_CHOICES, **_WRITING,
         "dry_run": _switch("Check the options and DST, show the plan, and write nothing.", _FILES),
@@ -182,7 +201,10 @@ COMMANDS: dict[str, tuple[str, Flags]] = {
         "source": _value("SRC", "The model that it was converted from.", default=...),
         **_AS_TRAINED, **_text(8192),
         "media": _value("PATH", "An audio or image file, or a folder; repeatable.", kind=list[str]),
-        "activations": _switch("Quantize activations too, as an engine would."),
+        "gpu": _value("NAME", "Round all that the engine rounds on this GPU.", _SERVED),
+        "engine": _value("NAME", "That engine.", _SERVED, "vllm"),
+        "kv_cache": _switch("Round the KV cache to FP8 too.", _SERVED),
+        "activations": _switch("Quantize activations as the config asks, on any GPU.", _SERVED),
         **_ACTIVATION_SCALES,
         "update_card": _switch("Add the figures to the model's README.md."),
         "max_kl": _value("X", "Fail above this KL divergence.", _LIMITS, kind=float),

@@ -77,7 +77,7 @@ def _in_one_line(ctx: Any, args: Sequence[str]) -> Iterator[None]:
 
 def completer(option: str) -> Callable[[], list[str]] | None:
     """Return what offers a flag's values. Without one, the shell offers files."""
-    known = option in (*_WORDS, "recipe", "engine", "scheme", "experts")
+    known = option in (*_WORDS, "recipe", "engine", "gpu", "scheme", "experts")
     return (lambda: list(values_of(option))) if known else None
 
 
@@ -91,6 +91,10 @@ def values_of(option: str) -> Sequence[str]:
         from fp8convert.engines.engines import ENGINES
 
         return list(ENGINES)
+    if option == "gpu":
+        from fp8convert.engines.gpus import GPUS
+
+        return [name.replace(" ", "-") for name in GPUS]
     if option in ("scheme", "experts"):
         from fp8convert.quant.aliases import ALIASES
         from fp8convert.quant.schemes import SCHEMES

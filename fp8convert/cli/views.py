@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fp8convert.cli.output import print_line, print_table, print_text
+from fp8convert.cli.recommendations import recommend as recommend
 from fp8convert.cli.tables import Row
 from fp8convert.evaluate.results import CURVE_COLUMNS, GROUP_COLUMNS
 from fp8convert.messages import (
@@ -121,7 +122,7 @@ def convert(result: fp8convert.ConvertResult) -> None:
     _written("Requantized" if result.requantized else "Converted", result)
     _facts(
         tensors=f"{result.tensors_quantized:,} quantized, {result.tensors_kept:,} kept",
-        format=_encoding(result),
+        format=f"{result.precision}: {_encoding(result)}",
         size=_sizes(result.source_bytes, result.output_bytes),
         **_error(result.error),
         **_rounding(result.calibration),
@@ -151,7 +152,7 @@ def plan(result: fp8convert.PlanResult, tp: int | None = None) -> None:
     _facts(
         **_adapter(result.lora),
         tensors=f"{result.tensors_quantized:,} quantized, {result.tensors_kept:,} kept",
-        format=_encoding(result),
+        format=f"{result.precision}: {_encoding(result)}",
         size=_sizes(result.source_bytes, result.output_bytes),
         disk=f"{format_size(result.output_bytes)} for {shards} and the side files",
     )

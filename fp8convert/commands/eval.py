@@ -5,19 +5,15 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import adapter_of, with_adapter
-from fp8convert.commands.eval_checks import (
-    changes_from,
-    check_weights,
-    faults_for_loaders,
-    unused_scales,
-)
+from fp8convert.commands.eval_checks import changes_from, check_weights, faults_for_loaders
 from fp8convert.commands.eval_limits import check_limits, destruction, judged, limits_of
 from fp8convert.commands.eval_reports import RENDERERS, TITLE
-from fp8convert.commands.options import one_of, read_rules
+from fp8convert.commands.eval_serving import ServedArithmetic, ServingOptions
+from fp8convert.commands.options import read_rules
 from fp8convert.commands.sources import read_source
 from fp8convert.commands.update_card import Context, add_figures, check_card
 from fp8convert.compare.pairs import SOURCE_LABELS, Pairing, pair_up
@@ -28,16 +24,11 @@ from fp8convert.evaluate.eval_result import EvalResult
 from fp8convert.evaluate.media import Media
 from fp8convert.evaluate.texts import FOR_EVAL, Text, built_in
 from fp8convert.formats.checkpoint import Checkpoint, read_checkpoints
-from fp8convert.formats.config import STATIC, UNQUANTIZED
-from fp8convert.messages import Progress, some
-from fp8convert.model.names import experts_module, in_order, module_of
+from fp8convert.messages import Progress
 from fp8convert.storage.documents import Document
 from fp8convert.storage.files import Files, Origin
 from fp8convert.storage.listing import recorded_leave_out
 from fp8convert.storage.sources import JoinedFiles, finished, locate
-
-if TYPE_CHECKING:
-    from fp8convert.evaluate.activations import Activations
 
 __all__ = ["EvalResult", "eval"]
 
@@ -53,6 +44,9 @@ def eval(
     max_tokens: int = 8192,
     activations: bool = False,
     activation_scales: str | None = None,
+    kv_cache: bool = False,
+    gpu: str | None = None,
+    engine: str | None = None,
     max_kl: float | None = None,
     min_top1: float | None = None,
     max_perplexity_ratio: float | None = None,
@@ -79,6 +73,9 @@ def eval(
         activations: Quantize each quantized layer's input too, as an engine would.
         activation_scales: `float` or `ue8m0`, for activations that have no static scales. It
             implies `activations`. By default `ue8m0` if the config says so of the weights'.
+        kv_cache: Round keys and values to FP8, with the checkpoint's scales or else with 1.
+        gpu, engine: Round activations, weights and the cache as that engine does on that GPU. By
+            default the engine is vLLM, and the GPU this machine's.
         max_kl, min_top1, max_perplexity_ratio: Thresholds that the result must meet to be `ok`.
             Without `max_kl`, a KL divergence above 1 fails: such a model is destroyed.
         min_cosine, min_agreement: The same for embeddings, and for neighbours or an order.
@@ -100,8 +97,7 @@ def eval(
         min_cosine=min_cosine,
         min_agreement=min_agreement,
     )
-    one_of("--activation-scales", activation_scales, ["float", "ue8m0"])
-    activations = activations or activation_scales is not None
+    serving = ServingOptions.parse(activations, activation_scales, kv_cache, gpu, engine)
     given = _given(text, media)
     reports = {"junit": junit, "markdown": markdown}
     read = (checkpoint, source, rules, lora, config_from, text)
@@ -126,25 +122,24 @@ def eval(
     report.add(given.notes)
     task = tasks.task_of(tasks.Job(kind, base, given, max_tokens, bool(text), report))
     files.prepare([*base.listing.shards, *quantized.listing.shards], progress=report.on_terminal)
-    inputs = _inputs_of(quantized, files, activations, activation_scales, report)
+    served = ServedArithmetic(serving, quantized, kind.name, files, report)
     build = partial(models.Model, files, device=place, source=base, builder=kind.builder)
     reference, model = build(base), build(quantized)
-    product = inputs.product if inputs else deferred.multiply
-    scores = task.score(((reference, deferred.multiply), (model, product)))
+    with served.inside(model):
+        scores = task.score(((reference, deferred.multiply), (model, served.product)))
     thresholds = tuple(judged(scores, limits))
 
     faults, unchecked = check_weights(pairing, model.used, files, report)
     faults += faults_for_loaders(quantized, files)
     missed = (threshold.failure for threshold in thresholds if threshold.failure)
     failures = [*destruction(scores, limits, task.most_kl), *missed, *faults]
-    unchecked = [*_unchecked(base, kind.name, bool(thresholds), inputs), *unchecked]
-    unchecked += unused_scales(quantized, activations)
+    unchecked = [*_unchecked(base, kind.name, bool(thresholds)), *unchecked, *served.unchecked()]
     result = EvalResult(
         ok=not (failures or (strict and (warnings or unchecked))),
         checkpoint=os.fspath(checkpoint),
         source=os.fspath(source),
         tokens=task.tokens,
-        activations=activations,
+        **served.fields(),
         dtype="F32",
         **_finite(scores),
         failures=tuple(failures),
@@ -153,7 +148,6 @@ def eval(
         strict=strict,
         warnings=warnings,
         unchecked=tuple(unchecked),
-        activation_scales=inputs.scales if inputs else None,
         text=given.name,
         text_digest=given.digest,
         window=task.window,
@@ -207,40 +201,13 @@ def _paired(
     return pairing, tuple(changes_from(base, quantized, pairing.differences))
 
 
-def _inputs_of(
-    model: Checkpoint, files: Files, wanted: bool, scales: str | None, report: Progress
-) -> "Activations | None":
-    """Return how the layers' inputs are rounded, if that is `wanted`."""
-    from fp8convert.evaluate.activations import Activations, static_scales
-
-    if not wanted:
-        declared = model.quant_config.activations if model.quant_config else ""
-        if declared != UNQUANTIZED:
-            note = "Activations were left out: engines quantize this model's too, which adds error."
-            can_model = STATIC in declared or Activations(model, {}).scales
-            report.note(f"{note} Add --activations for that." if can_model else note)
-        return None
-    inputs = Activations(model, static_scales(files, model), scales)
-    if not inputs.scales:
-        cause = "leaves activations in 16 bits"
-        if inputs.not_modelled:
-            cause = "gives its FP4 weights no inputs in NVFP4, and no others are modelled"
-        raise Fp8ConvertError(f"The config of {model.name} {cause}. Drop --activations.")
-    return inputs
-
-
-def _unchecked(
-    base: Checkpoint, kind: str, is_judged: bool, inputs: "Activations | None"
-) -> Iterator[str]:
+def _unchecked(base: Checkpoint, kind: str, is_judged: bool) -> Iterator[str]:
     from fp8convert.evaluate.models import other_task
 
     if not is_judged:
         yield "the quality, since no threshold was given"
     if kind == "decoder" and (task := other_task(base)):
         yield f"its own task, since it is {task} and was run as a decoder"
-    if inputs and inputs.not_modelled:
-        names = in_order({experts_module(name) or module_of(name) for name in inputs.not_modelled})
-        yield f"what rounding the inputs of {some(names)} costs, since they stay in 16 bits here"
 
 
 def _finite(scores: dict[str, float]) -> dict[str, Any]:

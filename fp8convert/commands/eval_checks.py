@@ -9,8 +9,7 @@ from fp8convert.compare.side_files import changes_beside_weights
 from fp8convert.compare.static_scales import check_static_scales
 from fp8convert.compare.structure import load_errors
 from fp8convert.compare.tallies import Tally
-from fp8convert.formats.checkpoint import KV_TENSOR, Checkpoint, is_of_activations
-from fp8convert.formats.config import STATIC
+from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.messages import Progress, counted, percent, some
 from fp8convert.model.names import experts_module, in_order, is_weight_matrix, module_of
 from fp8convert.storage.sources import JoinedFiles
@@ -27,17 +26,6 @@ def changes_from(
             yield f"{change.text(*SOURCE_LABELS)} The figures may not show that."
     if missing := [str(found.tensor) for found in differences if found.kind == "only_in_a"]:
         yield f"Only the source has {some(missing)}. The figures may not show that."
-
-
-def unused_scales(model: Checkpoint, activations: bool) -> Iterator[str]:
-    """A static scale that is far too small clips everything, and only a run with it shows that."""
-    config = model.quant_config
-    scales = [name for name in model.tensors if is_of_activations(name)]
-    of_cache = [name for name in scales if KV_TENSOR.search(name)]
-    if of_cache:
-        yield "what the KV cache's static scales cost, since the cache is left unquantized"
-    if config and STATIC in config.activations and scales != of_cache and not activations:
-        yield "what the activations' static scales cost, since --activations was not given"
 
 
 def faults_for_loaders(model: Checkpoint, files: JoinedFiles) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import fp8convert
 from fp8convert.arguments import PathLike, expand
 from fp8convert.errors import Fp8ConvertError, explained
-from fp8convert.evaluate.eval_result import EvalResult, activations_in_words
+from fp8convert.evaluate.eval_result import EvalResult
 from fp8convert.messages import markdown_code as code
 from fp8convert.output.guards import LOCK_FILE, commit_lock, refuse_links
 from fp8convert.planning.card_entries import Entry, digest, with_entry
@@ -62,6 +62,7 @@ def add_figures(
     """Write the entry, unless the `shards` that were measured have changed. Return notes."""
     scales, origins = result.activation_scales, (context.source, context.adapter)
     settings = (result.text_digest, result.tokens, result.window, scales, *map(_named, origins))
+    settings += tuple(filter(None, (result.kv_cache, result.served_by)))
     # A conversion's commit takes this lock too, as does another evaluation.
     with explained(f"write {path}"), commit_lock(path.parent, needed=False):
         files.check_unchanged(shards)
@@ -105,7 +106,7 @@ def _section(result: EvalResult, context: Context) -> str:
     rows = {
         **({} if result.kind == "decoder" else {"Kind": result.kind}),
         **{_TITLES.get(name, name.capitalize()): text for name, text in figures.items()},
-        "Activations": activations_in_words(result.activation_scales),
+        **{name[0].upper() + name[1:]: text for name, text in result.arithmetic().items()},
         "Text" if result.window else "Files": result.extent(inputs),
         "Source": source,
         "Thresholds": "; ".join(checks) or "none were set",
@@ -114,8 +115,12 @@ def _section(result: EvalResult, context: Context) -> str:
         rows["Not checked"] = "; ".join(map(code, result.unchecked))
     if result.failures:
         rows["Result"] = "**failed**"
-    rounded = "quantized" if "nvfp4" in (result.activation_scales or "") else "FP8"
+    rounded = "quantized" if "fp4" in (result.activation_scales or "") else "FP8"
     scope = f" with {rounded} activations" if result.activations else ", weights only"
+    if result.served_by:
+        scope = f" with the arithmetic of {result.served_by}"
+    elif result.kv_cache:
+        scope = f"{scope} and an FP8 KV cache" if result.activations else " with an FP8 KV cache"
     lines = [f"| {name} | {text} |" for name, text in rows.items()]
     errors = " ± gives one standard error." if "±" in str(figures) else ""
     return "\n".join(

@@ -25,7 +25,9 @@ _ROUNDINGS = {
     "float": "FP8, with float scales",
     "static": "FP8, with static scales",
     "nvfp4": "NVFP4, with static global scales",
+    "mxfp4": "MXFP4",
 }
+_CACHES = {"static": "FP8, with static scales", "unit": "FP8, with scales of 1"}
 
 
 def activations_in_words(scales: str | None) -> str:
@@ -82,6 +84,9 @@ class EvalResult:
     neighbours_error: float | None = None
     order_error: float | None = None
     thresholds: tuple[Threshold, ...] = ()
+    kv_cache: str | None = None  # the scales of an FP8 cache: static or unit
+    served_by: str | None = None  # the engine and the GPU whose arithmetic was taken
+    precision: str | None = None  # there, such as W8A16
 
     @property
     def outcome(self) -> str:
@@ -116,11 +121,22 @@ class EvalResult:
             return f"{self.tokens:,} tokens of {name}, in {counted(self.inputs, 'input')}"
         return f"{counted(self.tokens, 'prediction')} for {name}"
 
+    def arithmetic(self) -> dict[str, str]:
+        keeps_inputs = self.served_by and not self.activation_scales
+        facts = {
+            "as served": self.served_by and f"{self.precision}, by {self.served_by}",
+            "activations": "16 bits"
+            if keeps_inputs
+            else activations_in_words(self.activation_scales),
+            "KV cache": self.kv_cache and _CACHES[self.kv_cache],
+        }
+        return {name: text for name, text in facts.items() if text}
+
     def describe(self) -> dict[str, str]:
         facts = {
             "kind": "" if self.kind == "decoder" else self.kind,
             **self.figures(),
-            "activations": activations_in_words(self.activation_scales),
+            **self.arithmetic(),
             "text" if self.window else "files": self.extent(self.text),
             "card": self.card,
         }
