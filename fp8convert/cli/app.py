@@ -154,7 +154,7 @@ COMMANDS: dict[str, tuple[str, Flags]] = {
         "write_rules": _value("FILE", "Write that mix, for convert --rules.", _FOR_A_SIZE),
         "activations": _value("KIND", "static makes its NVFP4 W4A4.", _FOR_A_SIZE, "dynamic"),
         "text": _value("FILE", "A text, or JSON Lines of chats.", _FOR_A_SIZE, "a built-in text"),
-        "max_tokens": _value("N", "At most this many of its tokens.", _FOR_A_SIZE, "4096", kind=int),
+        "max_tokens": _value("N", "Use at most this many tokens.", _FOR_A_SIZE, "4096", kind=int),
         "keep": _CHOICES["keep"], **_RULES, **_AS_TRAINED, **_LEAVE_OUT,
         **_MODEL_DEVICE, **_DOWNLOAD,
     }),

@@ -107,6 +107,8 @@ class ServedArithmetic:
         model, on = self._model, served.on
         if not served.is_read:
             yield f"the arithmetic of {on}, which is estimated and was not read from its source"
+        if any(kernel.inputs == "mxfp4" for kernel in served.kernels):
+            yield f"how {on} chooses the scales of MXFP4 activations, which are rounded up here"
         if self._cache and (self._is_latent or not fp8_cache(on.engine, on.gpu).is_read):
             yield f"how {on} keeps this model's FP8 cache, which was not read from its source"
         if self._cache and self._cache.missed_queries:

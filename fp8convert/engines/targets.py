@@ -45,7 +45,7 @@ def config_groups(modules: Mapping[str, tuple[Scheme, str]], rules: Rules) -> tu
         # To vLLM and SGLang, the head is no linear layer.
         named = names if groups else list(filter(is_head, names))
         targets = _targets(named, modules.keys() - set(names), rules)
-        if dense_kinds > 1:
+        if dense_kinds > 1 or all(map(_is_experts, names)):
             names = list({name for module in names for name in _engines_names(module, rules)})
         groups.append(Group(key[0], targets, not groups, key[1], tuple(in_order(names))))
     return tuple(groups)

@@ -14,6 +14,8 @@ from fp8convert.evaluate.deferred import Deferred, multiply
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.formats.config import STATIC, UNQUANTIZED
 from fp8convert.model.names import input_group
+from fp8convert.quant import reference_fp4
+from fp8convert.quant.arithmetic import Cast
 from fp8convert.quant.reference import SAFETENSORS_DTYPES
 from fp8convert.quant.schemes import (
     BLOCK_FP8,
@@ -98,16 +100,15 @@ class Activations:
         if way == STATIC:
             return partial(with_static_scale, self.static[input_group(name)])
         if way == NVFP4.name:  # only the global scale is static
-            amax = torch.tensor(self.static[input_group(name)] * E4M3.maximum)
-            return partial(_by_token, NVFP4, "modelopt", amax)
+            return partial(_in_nvfp4, E2M1.maximum / self.static[input_group(name)])
         if way == MXFP4.name:
-            return partial(_by_token, MXFP4, "torchao-even-mxfp4", None)
+            return partial(_by_token, MXFP4, "torchao-rceil-mxfp4")
         if way in ("", _UNKNOWN):
             return None
         # Each token has a scale for each block of the weight's columns.
         cols = scheme.block.cols
         rows = SCHEMES["channel"] if cols == WHOLE else BLOCK_FP8.with_block(Block(1, cols))
-        return partial(_by_token, rows, way, None)
+        return partial(_by_token, rows, way)
 
     def product(self, inputs: torch.Tensor, weight: Deferred) -> torch.Tensor:
         scheme = self.model.schemes.get(name := next(weight.sources()))
@@ -120,11 +121,20 @@ class Activations:
         return multiply(inputs, weight)
 
 
-def _by_token(
-    scheme: Scheme, recipe: str, amax: torch.Tensor | None, inputs: torch.Tensor
-) -> torch.Tensor:
+def _in_nvfp4(divisor: float, inputs: torch.Tensor) -> torch.Tensor:
+    """Unlike under the recipes for weights, a group whose scale rounds to 0 is lost. The order of
+    the products is vLLM's, since it decides ties.
+    """
+    groups, g = inputs.unflatten(-1, (-1, NVFP4.block.cols)), inputs.new_tensor(divisor)
+    s = with_static_scale(1, g * (groups.abs().amax(-1, keepdim=True) * (1 / E2M1.maximum)))
+    scaled = groups.abs() * (1 / (s.where(s > 0, 1) * (1 / g)))
+    codes = reference_fp4.cast(groups, scaled, Cast.EVEN_ZERO_IS_POSITIVE)
+    return (torch.from_numpy(E2M1.values).to(inputs.device)[codes.int()] * (s / g)).flatten(-2)
+
+
+def _by_token(scheme: Scheme, recipe: str, inputs: torch.Tensor) -> torch.Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1])
-    return rounded(scheme, recipe, rows, amax).to(inputs.dtype).reshape(inputs.shape)
+    return rounded(scheme, recipe, rows).to(inputs.dtype).reshape(inputs.shape)
 
 
 def with_static_scale(scale: float | torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
@@ -148,7 +158,7 @@ def static_scales(files: Files, model: Checkpoint) -> dict[str, float]:
             continue
         if scheme.divides and not tensor.name.endswith("global_scale"):  # it is for FP8 inputs
             continue
-        values = read_scales(files, tensor)
+        values = read_scales(files, tensor).double()
         if scheme.has_global_scale:
             values = E2M1.maximum * (1 / values if scheme.divides else values)
         scale = values.max().item()

@@ -52,7 +52,8 @@ def test_each_choice_for_the_most_used_families_plans_and_was_not_seen_to_fail(f
         assert advice.recommended.verdict == "yes", advice
         assert advice.recommended.convert
         planned |= {choice.flags for choice in advice.choices if choice.convert and choice.serve}
-    assert len(planned) > (family not in ("gpt_oss", "qwen3_vl_moe"))  # these have no NVFP4 experts
+    # Where experts have no NVFP4, that choice would be the larger one.
+    assert (len(planned) == 1) == (family in ("gpt_oss", "gemma4", "qwen3_vl_moe"))
     for flags in planned:
         engines = fp8convert.plan(source, **options_of(flags)).engines
         assert next(one.verdict for one in engines if one.engine == "vllm") == "yes", flags
@@ -102,7 +103,7 @@ def test_if_nothing_fits_it_says_how_many_gpus_would_and_takes_them_if_they_are_
     tmp_path, monkeypatch
 ):
     model = tiny.saved("llama", tmp_path)
-    with_memory(monkeypatch, "H100", usable := size_of(model) // 6)
+    with_memory(monkeypatch, "H100", usable := 3_500_000)  # 2,048 tokens take 4.2 MB
     (advice,) = recommend(model).advice
     assert advice.recommended is None
     assert advice.why.endswith("--gpus 2.")

@@ -12,7 +12,7 @@ from fp8convert.storage.listing import read_listing
 from fp8convert.storage.sources import locate
 from tests.checkpoints import decoder, save
 
-# The keys of released models that bear on the cache, and the bytes that vLLM asks for LENGTHS.
+# Configs in the shape of well-known models, and the bytes that vLLM asks for LENGTHS.
 MODELS = json.loads(Path(__file__).with_name("caches.json").read_bytes())
 LENGTHS = 4096, 131072
 WAYS = {"bf16": (1, False), "fp8_on_two": (2, True)}
