@@ -155,7 +155,8 @@ COMMANDS: dict[str, tuple[str, Flags]] = {
         "activations": _value("KIND", "static makes its NVFP4 W4A4.", _FOR_A_SIZE, "dynamic"),
         "text": _value("FILE", "A text, or JSON Lines of chats.", _FOR_A_SIZE, "a built-in text"),
         "max_tokens": _value("N", "Use at most this many tokens.", _FOR_A_SIZE, "4096", kind=int),
-        "keep": _CHOICES["keep"], **_RULES, **_AS_TRAINED, **_LEAVE_OUT,
+        **{name: _CHOICES[name] for name in ("keep", "quantize", "round_to_bf16")},
+        **_RULES, **_AS_TRAINED, **_LEAVE_OUT,
         **_MODEL_DEVICE, **_DOWNLOAD,
     }),
     "convert": ("Convert the checkpoint SRC to FP8 or FP4, into the folder DST.", {

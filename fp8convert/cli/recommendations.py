@@ -59,11 +59,9 @@ def _mix(mix: BestMix, subject: str) -> None:
     print()
 
 
-def _room(choice: ServingChoice) -> tuple[str, str]:
-    if not choice.weight_bytes:
-        return "", ""
-    if choice.cache_bytes <= 0:
-        return "none", f"needs {choice.gpus_needed} GPUs" if choice.gpus_needed else "0"
+def _room(choice: ServingChoice, gpus: int) -> tuple[str, str]:
+    if choice.gpus_needed != gpus:
+        return "", f"needs {counted(choice.gpus_needed, 'GPU')}" if choice.gpus_needed else ""
     return format_size(choice.cache_bytes), "unknown" if choice.tokens is None else roughly(
         choice.tokens
     )
@@ -75,7 +73,7 @@ def _choices(advice: GpuAdvice) -> None:
             f"{'*' if choice is advice.recommended else ' '} {choice.name}",
             choice.precision.replace(", ", "+").replace(" and ", "+"),
             format_size(choice.weight_bytes) if choice.weight_bytes else "",
-            *_room(choice),
+            *_room(choice, advice.gpus),
             _GPU_DOES[choice.computes],
             choice.verdict,
         )
@@ -109,7 +107,7 @@ def _by_gpu(result: RecommendResult) -> None:
         cells = ["nothing fits", "", "", "", ""]
         if best := advice.recommended:
             size = format_size(best.weight_bytes)
-            cells = [best.name, best.precision, size, _room(best)[1], best.verdict]
+            cells = [best.name, best.precision, size, _room(best, advice.gpus)[1], best.verdict]
         rows.append((_gpus(advice), *cells))
     print()
     print_table(

@@ -129,7 +129,7 @@ def eval(
         scores = task.score(((reference, deferred.multiply), (model, served.product)))
     thresholds = tuple(judged(scores, limits))
 
-    faults, unchecked = check_weights(pairing, model.used, files, report)
+    faults, unchecked = check_weights(pairing, model.used, kind.name, files, report)
     faults += faults_for_loaders(quantized, files)
     missed = (threshold.failure for threshold in thresholds if threshold.failure)
     failures = [*destruction(scores, limits, task.most_kl), *missed, *faults]

@@ -37,13 +37,14 @@ def faults_for_loaders(model: Checkpoint, files: JoinedFiles) -> Iterator[str]:
 
 
 def check_weights(
-    pairing: Pairing, read: Collection[str], files: JoinedFiles, report: Progress
+    pairing: Pairing, read: Collection[str], kind: str, files: JoinedFiles, report: Progress
 ) -> tuple[list[str], list[str]]:
     """Return the failures and what is unchecked, after a run that has `read` these tensors.
 
     Weights that never ran are compared with the source's, which finds damage but not their cost.
     So are all routed experts, as some see few tokens or none. There the others show the cost.
-    And so are towers, since a decoder guesses much of an answer without them.
+    And so are towers, since a decoder guesses much of an answer without them. So is all of a
+    model that is no decoder: a label or an order can survive the loss of a whole layer.
     """
     model, failures, unchecked = pairing.b, [], []
     # A sparse attention's indexer runs, but in a short window it picks every token.
@@ -52,7 +53,11 @@ def check_weights(
         unchecked.append(
             f"the cost of weights that the inputs do not exercise: {some(in_order(idle))}"
         )
-    pairs = [pair for pair in pairing.pairs if _may_not_have_run(pair.b.tensor.name, model, ran)]
+    pairs = [
+        pair
+        for pair in pairing.pairs
+        if kind != "decoder" or _may_not_have_run(pair.b.tensor.name, model, ran)
+    ]
     tallies = Comparison(pairing, files, parse_limits(None, None), report).run(pairs)
     far = [(pair, tally) for pair, tally in zip(pairs, tallies, strict=True) if _is_far(tally)]
     weights = [(pair, tally) for pair, tally in far if _is_weight(pair, model)]

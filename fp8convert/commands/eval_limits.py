@@ -74,10 +74,11 @@ def destruction(scores: Mapping[str, float], limits: Limits, most_kl: float) -> 
     for figure, (option, _, sentence, least) in _MEASURES.items():
         if figure not in scores or option in limits:
             continue
-        value = scores[figure]
+        value, error = scores[figure], scores[f"{figure}_error"]
+        doubt = 2 * error if math.isfinite(error) else 0  # one input has no error
         if figure == "kl" and value > most_kl:
             beyond = f"above {most_kl:g}"
-        elif least and value + 2 * scores[f"{figure}_error"] < least:  # few inputs prove little
+        elif least and value + doubt < least:
             beyond = f"below {least:g}"
         else:
             continue

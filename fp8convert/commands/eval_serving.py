@@ -36,10 +36,9 @@ class ServingOptions(NamedTuple):
         one_of("--activation-scales", scales, ["float", "ue8m0"])
         if gpu is None and engine is None:
             return cls(activations or scales is not None, scales, cache, None)
-        if scales:
-            raise Fp8ConvertError(
-                "--gpu and --engine choose the activations' scales. Drop --activation-scales."
-            )
+        if scales or activations:
+            flag = "--activation-scales" if scales else "--activations"
+            raise Fp8ConvertError(f"--gpu and --engine choose the activations. Drop {flag}.")
         reader = engine_named(engine or "vllm")
         if not (found := (gpu_named(gpu), 1) if gpu is not None else local_gpus()):
             raise Fp8ConvertError(
@@ -150,6 +149,6 @@ def _inputs_of(
         if inputs.not_modelled:
             cause = "leaves the inputs of its FP4 weights to the engine"
         raise Fp8ConvertError(
-            f"The config of {model.name} {cause}. Drop --activations, or add --gpu NAME."
+            f"The config of {model.name} {cause}. Drop --activations, or give --gpu NAME instead."
         )
     return inputs

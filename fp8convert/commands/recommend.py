@@ -10,7 +10,7 @@ from fp8convert.commands.recommend_advice import MOST_GPUS, Adviser
 from fp8convert.commands.recommend_mix import Mixer, MixRequest, check_file
 from fp8convert.commands.recommend_results import RecommendResult
 from fp8convert.commands.recommend_trials import Trials
-from fp8convert.engines.engines import engine_named
+from fp8convert.engines.engines import ENGINES, engine_named
 from fp8convert.engines.gpus import COMMON, gpu_named, local_gpus
 from fp8convert.engines.served import Deployment
 from fp8convert.errors import Fp8ConvertError
@@ -35,7 +35,9 @@ def recommend(
     device: str | None = None,
     download: bool = False,
     keep: str | Iterable[str] = (),
+    quantize: str | Iterable[str] = (),
     rules: PathLike | None = None,
+    round_to_bf16: bool = False,
     lora: PathLike | None = None,
     config_from: PathLike | None = None,
     leave_out: str | Iterable[str] = (),
@@ -78,8 +80,10 @@ def recommend(
         static = activations if activations == STATIC else None
         request = MixRequest(parse_size(size), write_rules, static, download, ranking)
         check_file(write_rules, (src, text, rules, lora, config_from))
-    options = {"keep": as_patterns(keep), "rules": rules, "leave_out": as_patterns(leave_out)}
-    options |= {"lora": lora, "config_from": config_from}
+    patterns = {"keep": keep, "quantize": quantize, "leave_out": leave_out}
+    options: dict[str, object] = {key: as_patterns(said) for key, said in patterns.items()}
+    options |= {"rules": rules, "lora": lora, "config_from": config_from}
+    options["round_to_bf16"] = round_to_bf16
     trials = Trials(src, {k: v for k, v in options.items() if v}, reader, engine is not None)
     trials.check_source()
 
@@ -96,7 +100,9 @@ def recommend(
     elif not request:
         advisers = (Adviser(trials, Deployment(reader, each), gpus or 1) for each in COMMON)
         advice = [adviser.advise()[0] for adviser in advisers]
-    report.add(note for note in (trial.notes if trial else ()) if note.warning)
+    others = tuple(f"{name} " for name in ENGINES if name != reader.name)  # `convert` names those
+    warnings = (note for note in (trial.notes if trial else ()) if note.warning)
+    report.add(note for note in warnings if not note.text.startswith(others))
     return RecommendResult(
         source=os.fspath(src),
         family=trials.source.rules.architecture.model_type,

@@ -15,6 +15,7 @@ from fp8convert.model.names import experts_module
 
 MOST_GPUS = 64
 MIX = "mix"
+_SAME = 0.99  # of a size: headers and input scales differ
 
 
 class Kind(NamedTuple):
@@ -26,6 +27,7 @@ class Kind(NamedTuple):
 
 _CHANNEL = {"scheme": "channel"}  # it splits over any number of GPUs
 _FP8 = Kind("FP8", [{}, _CHANNEL])
+_FP8_AGAIN = Kind("FP8", [{"scheme": "block"}, _CHANNEL])  # with no flag, a source keeps its scheme
 _FP4_EXPERTS = Kind(
     "FP8+NVFP4 experts",
     [{"experts": "nvfp4"}, _CHANNEL | {"experts": "nvfp4"}, {"experts": "mxfp4"}],
@@ -70,19 +72,20 @@ class Adviser:
         limit = first.choice.weight_bytes
         has_experts = any(map(experts_module, source.tensors))
         # FP8 is shown for an FP8 source too if the engine does not take that as it is.
-        is_ready = source.quantized and trials.is_servable and first.choice.verdict == "yes"
+        is_ready = source.quantized and trials.is_servable and first.choice.verdict != "no"
+        fp8 = _FP8_AGAIN if source.unmerged.quantized else _FP8
         is_blackwell = self._on.gpu.capability >= 100  # other GPUs run W4A4 as W4A16, if at all
         kinds = (
-            (_FP8, not is_ready),
+            (fp8, not is_ready),
             (_FP4_EXPERTS, has_experts),
             (_FP4, True),
             (_W4A4, is_blackwell),
         )
         for kind in (kind for kind, applies in kinds if applies):
             row = self._of_kind(kind)
-            if kind is _FP8 and row.trial:
+            if kind is fp8 and row.trial:
                 limit = row.choice.weight_bytes
-            if kind is _FP8 or row.choice.weight_bytes < limit:  # else it loses more for nothing
+            if kind is fp8 or row.choice.weight_bytes < _SAME * limit:  # else it gains nothing
                 yield row
 
     def _of_kind(self, kind: Kind) -> Weighed:
@@ -92,7 +95,7 @@ class Adviser:
             return trials.best(map(trials.plan, trials.for_engine(kind.variants)), gpus, self._on)
 
         if isinstance(found := best(self._gpus), Fp8ConvertError):
-            if kind is _FP8:  # the cause is the source or the user's options
+            if kind.name == _FP8.name:  # the cause is the source or the user's options
                 raise found
             return Weighed(ServingChoice(name=kind.name, flags=(), verdict="no", reason=str(found)))
         return self._weighed(kind.name if kind is _W4A4 else None, best)
@@ -103,11 +106,11 @@ class Adviser:
         assert isinstance(trial, Trial)
         loads, fit = trial.loads(on.engine, gpus, on), trial.footprint.fit(on, gpus)
         served, name = ServedModel(trial.model, on), name or trial.name
-        counts = [gpus, *(1 << n for n in range(gpus.bit_length(), MOST_GPUS.bit_length()))]
+        counts = [gpus, *(1 << power for power in range(MOST_GPUS.bit_length()))]
         # Planning is the slow part, so only for counts at which the weights have room.
         roomy = (count for count in counts if trial.footprint.fit(on, count).room > 0)
         needed = next((count for count in roomy if self._fits(at(count), count)), None)
-        ending = "-".join(re.findall(r"\w+", name))
+        runs, ending = loads.verdict != "no", "-".join(re.findall(r"\w+", name))
         convert, serve = self._trials.commands(trial, gpus, fit, ending)
         choice = ServingChoice(
             name=name,
@@ -115,9 +118,9 @@ class Adviser:
             verdict=loads.verdict,
             evidence=loads.evidence,
             reason=loads.reason,
-            precision=served.precision,
-            computes=served.computes,
-            kernels=tuple(dict.fromkeys(kernel.name for kernel in served.kernels)),
+            precision=served.precision if runs else "",
+            computes=served.computes if runs else "",
+            kernels=tuple(dict.fromkeys(kernel.name for kernel in served.kernels if runs)),
             kernels_are_read=served.is_read,
             weight_bytes=trial.weight_bytes,
             cache_bytes=fit.room,
@@ -137,12 +140,12 @@ class Adviser:
 
     def _pick(self, rows: Sequence[Weighed]) -> Weighed | None:
         """Take the least loss that leaves enough room, or else the most room."""
-        fitting = [row for row in rows if row.fits]
         # People come for a conversion, so bf16 is taken only where FP8 does not run.
         has_fp8 = any(
             row.fits and row.choice.verdict == rows[0].choice.verdict for row in rows[1:2]
         )
-        able = [row for row in fitting if not (has_fp8 and row.choice.name == "bf16")]
+        skips_source = has_fp8 and not self._trials.source.unmerged.quantized
+        able = [row for row in rows[1 if skips_source else 0 :] if row.fits]
         able = [row for row in able if row.choice.verdict == "yes"] or able
         if not able:
             return None
@@ -157,6 +160,7 @@ class Adviser:
     def _why(self, best: Weighed, rows: Sequence[Weighed]) -> str:
         choice, gpu = best.choice, self._on.gpu.name
         tokens = f" for about {roughly(choice.tokens)} tokens" if choice.tokens else ""
+        here = f", here{tokens}" if tokens else ""
         if choice.name == MIX:
             merit = f"The mix leaves room{tokens} on {self._where}"
         elif choice.flags is None:
@@ -164,19 +168,19 @@ class Adviser:
         elif not (best.fit and best.fit.holds(ENOUGH_TOKENS)):
             merit = f"{choice.name} leaves the most room on {self._where}, if only{tokens}"
         elif choice.name == _W4A4.name:
-            merit = f"Only FP4 leaves enough room on {self._where}, here{tokens}"
+            merit = f"Only FP4 leaves enough room{here}"
         else:
-            merit = (
-                f"{choice.name} loses least of the conversions that leave enough room, here{tokens}"
-            )
+            merit = f"{choice.name} loses least of the conversions that leave enough room{here}"
         arithmetic = {
             "yes": f"and the {gpu} computes in it",
             "partly": f"and the {gpu} computes in a part of it",
             "no": f"though the {gpu} only stores it",
         }[choice.computes]
         text = f"{merit}, {arithmetic} ({choice.precision})."
-        if choice.computes == "no" and rows[0].fit and rows[0].fit.holds(ENOUGH_TOKENS):
-            text += " The source fits too." if best is not rows[0] and rows[0].fits else ""
+        first = rows[0]
+        is_roomy = first.fits and first.fit and first.fit.holds(ENOUGH_TOKENS)
+        if choice.computes == "no" and is_roomy and best is not first:
+            text += " The source fits too."
         return (
             text if choice.verdict == "yes" else f"{text} It is untested in {self._on.engine.name}."
         )

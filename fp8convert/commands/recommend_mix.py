@@ -24,6 +24,7 @@ from fp8convert.formats.compressed_tensors import COMPRESSED_TENSORS
 from fp8convert.messages import Progress, format_size
 from fp8convert.model.names import layer_of
 from fp8convert.planning.planner import Conversion
+from fp8convert.planning.record import with_patterns
 from fp8convert.planning.request import BF16
 from fp8convert.storage.documents import Document, render_document
 from fp8convert.storage.sources import JoinedFiles
@@ -75,10 +76,14 @@ def _signed(rules: Document) -> Document:
 class Mixer:
     def __init__(self, trials: Trials, asked: MixRequest, gpus: int, on: Deployment | None) -> None:
         self._trials, self._asked, self._gpus, self._on = trials, asked, gpus, on
-        self._own = read_rules(trials.given.get("rules")) or {}
+        # The file takes these three over, so that it alone gives the mix.
+        self._given = dict(trials.given)
+        rules, *patterns = (self._given.pop(key, ()) for key in ("rules", "keep", "quantize"))
+        self._own = with_patterns(read_rules(rules or None) or {}, *patterns)
 
     def write(self, report: Progress) -> tuple[BestMix, Trial]:
         asked = self._asked
+        self._check_source(report)
         palette = self._palette()  # all that can be refused is, before the slow part
         uniform = [self._uniform(palette, level) for level in (_IN_FP4, _IN_FP8)]
         groups = [groups_of(conversion) for conversion, _ in uniform]
@@ -102,8 +107,9 @@ class Mixer:
             room = sum(offers[key][level].size for key, level in levels.items()) - excess
         check_file(asked.file, ())  # again, as hours may have passed
         write_whole(asked.file, render_document(rules))
-        trial = replace(trial, options=self._trials.given | {"rules": asked.file})
-        convert, serve = self._trials.commands(trial, self._gpus, None, "mix")
+        trial = replace(trial, options=self._given | {"rules": asked.file})
+        fit = trial.footprint.fit(self._on, self._gpus) if self._on else None
+        convert, serve = self._trials.commands(trial, self._gpus, fit, "mix")
         assert convert
         return BestMix(
             rules_file=os.fspath(asked.file),
@@ -119,6 +125,22 @@ class Mixer:
             convert=convert,
             serve=serve,
         ), trial
+
+    def _check_source(self, report: Progress) -> None:
+        source, size = self._trials.as_it_is, self._asked.size
+        if source.name == "fp32" and not self._given.get("round_to_bf16"):
+            raise Fp8ConvertError(
+                "The weights are fp32, so those that a mix keeps would take twice the size. Add "
+                "--round-to-bf16, here and to `convert`."
+            )
+        if not source.model.quantized:
+            return
+        if size >= source.weight_bytes:
+            raise Fp8ConvertError(
+                f"The model is quantized already and has {format_size(source.weight_bytes)}, so a "
+                "mix could only lose more. Give a smaller --size, or the model it was made from."
+            )
+        report.note("The source is quantized too, so the KL leaves out what that cost.")
 
     def _palette(self) -> Palette:
         """Find schemes that the engine loads side by side, by planning a mix of whole layers."""
@@ -144,7 +166,8 @@ class Mixer:
         self, palette: Palette, level: int, report: Progress | None = None
     ) -> tuple[Conversion, JoinedFiles]:
         """Plan all groups in one scheme. With a `report`, static scales are calibrated."""
-        options = self._trials.given | (palette.fp8 if level == _IN_FP8 else palette.fp4)
+        options = self._given | (palette.fp8 if level == _IN_FP8 else palette.fp4)
+        options["rules"] = self._own or None
         options |= {"engine": palette.engine} if palette.engine else {"format": COMPRESSED_TENSORS}
         return prepare(
             self._trials.src,
@@ -182,7 +205,7 @@ class Mixer:
         return _signed(rules_keeping(kept, rules, _WHY))
 
     def _plan(self, rules: Document) -> Trial | Fp8ConvertError:
-        options: Said = self._trials.given | {"rules": rules}
+        options: Said = self._given | {"rules": rules}
         try:
             return Trial.of(prepare(self._trials.src, cast(Options, options))[0], options)
         except Fp8ConvertError as error:

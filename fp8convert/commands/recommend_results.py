@@ -19,7 +19,7 @@ class ServingChoice:
     weight_bytes: int = 0  # of the safetensors files
     cache_bytes: int = 0  # an estimate for each GPU; below 0 if the weights do not fit
     tokens: int | None = None  # that fit in the cache; None if its size is not known
-    gpus_needed: int | None = None  # the fewest that hold it, from the number asked for up
+    gpus_needed: int | None = None  # the number asked for if that holds it, or else the fewest
     convert: str | None = None
     serve: str | None = None
 

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from fp8convert.arguments import PathLike
+from fp8convert.arguments import PathLike, expand
 from fp8convert.commands.options import Options
 from fp8convert.commands.prepare import open_source, prepare
 from fp8convert.commands.request import parse_request
@@ -53,9 +53,14 @@ class Trial:
             names = (scheme.name.upper() if scheme.element.packed else "FP8" for scheme in schemes)
             return listed(sorted(set(names)))
 
+        if not self.model.quantized:
+            largest = max(self.model.tensors.values(), key=lambda tensor: tensor.size)
+            return {"F32": "fp32", "F16": "fp16"}.get(largest.dtype, "bf16")
+        if self.options is None:
+            return "as it is"
         dense, routed = map(kinds, self.model.linear_schemes)
         if routed in ("", dense):
-            return dense or "bf16"
+            return dense
         return f"{dense}+{routed} experts" if dense else f"{routed} experts"
 
     def loads(self, engine: Engine, gpus: int, on: Deployment | None) -> LoadVerdict:
@@ -104,8 +109,8 @@ class Trials:
 
     @cached_property
     def as_it_is(self) -> Trial:
-        model, listing = self.source, self.source.listing
-        size = sum(listing.files.sizes[name] for name in listing.shards)
+        model = self.source.unmerged
+        size = sum(model.files.sizes[name] for name in model.listing.shards)
         return Trial(model, EngineSupport.of(model), size)
 
     def plan(self, options: Said) -> Trial | Fp8ConvertError:
@@ -146,7 +151,10 @@ class Trials:
         words = []
         for key, value in trial.options.items():
             for item in value if isinstance(value, tuple) else [value]:
-                words += [f"--{key.replace('_', '-')}", *([] if item is True else [str(item)])]
+                words += [
+                    f"--{key.replace('_', '-')}",
+                    *([] if item is True else [_as_argument(item)]),
+                ]
         return tuple(words)
 
     def commands(
@@ -154,6 +162,7 @@ class Trials:
     ) -> tuple[str | None, str | None]:
         """Return the commands that convert it, into a folder with this ending, and serve it."""
         source, origin = _as_argument(self.src), self.source.listing.origin
+        source = f"./{source}" if source.startswith("-") else source
         if (flags := self.flags(trial)) is not None:
             folder = self._destination(ending)
             convert = shlex.join(["fp8convert", "convert", source, folder, *flags])
@@ -167,8 +176,12 @@ class Trials:
     @property
     def is_servable(self) -> bool:
         """Whether an engine would read from `src` the model that we read."""
-        is_changed = self.given.keys() & {"lora", "config_from", "leave_out"} or self.source.renamed
-        return not is_changed and all(map(SHARD.fullmatch, self.source.listing.shards))
+        source, changing = self.source, {"lora", "config_from", "leave_out"}
+        if source.quantized:
+            changing |= {"keep", "quantize", "rules"}
+        if self.given.keys() & changing or source.renamed or source.files.only_shard:
+            return False
+        return all(map(SHARD.fullmatch, source.listing.shards))
 
     def _serve(self, trial: Trial, model: list[str], gpus: int, fit: Fit | None) -> str | None:
         if not (engine := self.engine).serve:
@@ -184,14 +197,15 @@ class Trials:
         """Beside a local source, and for one on the Hub in the working folder."""
         if self.source.listing.origin.revision:
             return f"{self.source.name.rpartition('/')[2]}-{ending}"
-        place = Path(os.path.normpath(os.path.expanduser(self.src)))  # noqa: PTH111
+        place = Path(os.path.normpath(expand(self.src)))
         if place.name in ("", ".."):
             place = place.resolve()
         if place.is_file():
             place = place.absolute().parent
-        return _as_argument(f"{place}-{ending}")
+        return f"{'./' if str(place).startswith('-') else ''}{place}-{ending}"
 
 
 def _as_argument(path: PathLike) -> str:
+    """Quoted, a `~` would mean nothing to an engine."""
     text = os.fspath(path)
-    return f"./{text}" if text.startswith("-") else text
+    return str(expand(text)) if text.startswith("~") else text

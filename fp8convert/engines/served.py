@@ -12,7 +12,7 @@ from fp8convert.formats.config import DYNAMIC, STATIC, UNQUANTIZED
 from fp8convert.formats.fp8 import FP8
 from fp8convert.messages import listed
 from fp8convert.model.names import experts_module, module_of
-from fp8convert.quant.schemes import Scheme
+from fp8convert.quant.schemes import MXFP4, Scheme
 
 _INPUT_BITS = {"bf16": 16, "nvfp4": 4, "mxfp4": 4}  # by `EngineKernel.inputs`; the others are FP8
 
@@ -27,12 +27,12 @@ def precision_of(model: Checkpoint) -> str:
     """Return the bits of weights and activations that the config asks for, such as W4A16."""
 
     def input_bits(name: str) -> int | None:
-        declared = declared_inputs(model, name)
+        declared, scheme = declared_inputs(model, name), model.schemes[name]
+        if scheme.name == MXFP4.name:  # each engine and GPU makes its own choice
+            return None
         if declared == UNQUANTIZED:
             return 16
-        if not model.schemes[name].element.packed:
-            return 8
-        return 4 if declared == STATIC else None  # each engine and GPU makes its own choice
+        return 8 if not scheme.element.packed else 4 if declared == STATIC else None
 
     return _notation(model, ((name, input_bits(name)) for name in model.linears))
 

@@ -37,9 +37,9 @@ def of_rankings(expected: torch.Tensor, actual: torch.Tensor, groups: list[list[
         one, other = torch.triu_indices(len(group), len(group), 1)
         is_same = (wanted[one] - wanted[other]).sign() == (found[one] - found[other]).sign()
         orders.append(is_same.double().mean())
-        firsts.append(wanted.argmax() == found.argmax())
+        firsts.append(((wanted == wanted.max()) == (found == found.max())).all())
         # An order does not show that all scores have moved, which a cut-off would feel.
-        kls.append(divergence(yes_or_no(wanted), yes_or_no(found))[:, 0].mean())
+        kls.append(divergence(yes_or_no(wanted), yes_or_no(found))[:, 0].mean().clamp(min=0))
     return {
         "order": _of_independent(torch.stack(orders)),
         "top1": _of_independent(torch.stack(firsts)),

@@ -34,10 +34,13 @@ def groups_of(conversion: Conversion) -> Groups:
     for decision, units in zip(conversion.decisions, conversion.made, strict=True):
         if decision.quantize:
             members[precision_group(decision.tensor.name)].append((decision, units))
-    groups = {}
+    groups, to_bf16 = (
+        {},
+        {*ELEMENTS, "F32"} if conversion.settings.request.round_to_bf16 else ELEMENTS,
+    )
     for key, planned in members.items():
         tensors = [decision.tensor for decision, _ in planned]
-        before = sum(2 * prod(t.shape) if t.dtype in ELEMENTS else t.size for t in tensors)
+        before = sum(2 * prod(t.shape) if t.dtype in to_bf16 else t.size for t in tensors)
         after = sum(
             part.size for _, units in planned for unit in units for part in unit.output.parts
         )

@@ -65,7 +65,11 @@ def decoded(path: Path, rate: int | None) -> Iterator[Any]:
 
         if medium_of(path) == "image":
             with Image.open(path) as image:
-                yield ImageOps.exif_transpose(image).convert("RGB")
+                upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
+                upright = upright.convert("I").point(lambda value: value / 256)
+            white = Image.new("RGBA", upright.size, "white")  # as vLLM shows what is transparent
+            yield Image.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
             return
         channels, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
         clips = -(-len(channels) // (_CLIP_SECONDS * own_rate))

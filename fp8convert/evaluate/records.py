@@ -63,7 +63,7 @@ def part_of(record: Any, place: str) -> Passage | Chat | Query:
             isinstance(document, str) for document in documents
         ):
             return Query(query, list(documents), place, tuple(rest))
-        case {"query": _}:
+        case {"query": _} | {"document": _} | {"documents": _}:
             raise Fp8ConvertError(
                 f'{place} is not a query with documents. Write {{"query": "...", "documents": '
                 '["...", "..."]}.'

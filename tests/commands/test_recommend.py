@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 import pytest
+import torch
 
 import fp8convert
 import fp8convert.commands.recommend as command
@@ -116,6 +117,7 @@ def test_heads_that_do_not_divide_are_not_recommended(model):
     (advice,) = recommend(model, gpu="H100", gpus=5).advice
     assert advice.recommended is None
     assert all("do not divide" in choice.reason for choice in advice.choices)
+    assert advice.why.endswith("--gpus 1.")
 
 
 def test_a_quantized_source_is_served_as_it_is_or_requantized(model, dst):
@@ -123,6 +125,20 @@ def test_a_quantized_source_is_served_as_it_is_or_requantized(model, dst):
     (advice,) = recommend(dst, gpu="H100").advice
     assert (advice.recommended.convert, advice.recommended.serve) == (None, f"vllm serve {dst}")
     assert advice.choices[1].flags == ("--requantize", "--scheme", "nvfp4")
+
+
+def test_an_fp4_source_that_the_engine_does_not_load_is_offered_in_fp8(model, dst):
+    convert(model, dst, scheme="nvfp4")
+    best = recommend(dst, gpu="H100", engine="lmdeploy").advice[0].recommended
+    assert best.flags == ("--requantize", "--scheme", "block", "--engine", "lmdeploy")
+
+
+def test_only_a_folder_that_needs_no_change_is_served_as_it_is(model, dst, monkeypatch):
+    convert(model, dst)
+    monkeypatch.setenv("HOME", str(dst.parent))
+    assert recommend(f"~/{dst.name}", gpu="H100").advice[0].recommended.serve == f"vllm serve {dst}"
+    for source, options in (dst / "model.safetensors", {}), (dst, {"keep": "down_proj"}):
+        assert recommend(source, gpu="H100", **options).advice[0].recommended.convert
 
 
 def test_what_an_engine_does_not_load_is_shown_and_not_taken(model):
@@ -164,6 +180,27 @@ def test_any_size_from_nvfp4s_up_to_bf16s_is_kept_to(model, tmp_path, share, sta
     text = {"calibration_text": model.with_name("text.txt")} if static else {}
     convert(model, tmp_path / "mix", rules=file, **text)
     assert 0.85 * size < size_of(tmp_path / "mix") == mix.weight_bytes <= size
+
+
+def test_the_file_alone_keeps_what_keep_names(model, tmp_path):
+    mix_of(model, "1.9MB", file := tmp_path / "mix.json", max_tokens=8, keep="layers.0.self_attn")
+    convert(model, tmp_path / "mix", rules=file)
+    assert load(tmp_path / "mix")["model.layers.0.self_attn.o_proj.weight"].dtype == torch.bfloat16
+
+
+def test_a_mix_is_never_larger_than_a_source_in_bf16_or_a_quantized_one(model, tmp_path, dst):
+    file, text = tmp_path / "mix.json", {"max_tokens": 8}
+    convert(model, dst)
+    with pytest.raises(Fp8ConvertError, match="quantized already"):
+        recommend(dst, size="2.5MB", write_rules=file, **text)
+    tiny_model("qwen3").float().save_pretrained(fp32 := tmp_path / "fp32")
+    add_tokenizer(fp32)
+    assert recommend(fp32, gpu="H100").advice[0].choices[0].name == "fp32"
+    with pytest.raises(Fp8ConvertError, match="Add --round-to-bf16"):
+        recommend(fp32, size="2.8MB", write_rules=file, **text)
+    mix = recommend(fp32, size="2.8MB", write_rules=file, round_to_bf16=True, **text).mix
+    assert "--round-to-bf16" in mix.convert
+    assert 2_500_000 < mix.weight_bytes <= 2_800_000
 
 
 def test_only_an_unedited_file_of_its_own_is_replaced(model, tmp_path):

@@ -20,8 +20,10 @@ from typer.testing import CliRunner
 import fp8convert
 from fp8convert import Fp8ConvertError, convert, dequantize
 from fp8convert.cli.app import app
+from fp8convert.commands.eval_limits import destruction
 from fp8convert.evaluate import agreement
 from fp8convert.evaluate.media import decoded
+from fp8convert.evaluate.scoring import with_errors
 from tests.models import add_tokenizer, tiny_model
 
 PASSAGES = ["Ice creeps downhill.", "Cats sleep a lot, and purr.", "Snow.", "1 + 1 = 2", "Ja, gut"]
@@ -131,7 +133,7 @@ def test_a_real_embedder_passes_and_fails_with_a_layer_damaged(tmp_path):
     result = fp8convert.eval(**arguments, min_cosine=0.99, min_agreement=0.8, strict=True)
     assert (result.outcome, result.kind, result.kl) == ("Passed", "embedding", None)
     assert 0 < result.cosine_error < 1 - result.cosine
-    (failure,) = fp8convert.eval(**zeroed(arguments, "layer.3."), min_cosine=0.99).failures
+    failure, _ = fp8convert.eval(**zeroed(arguments, "layer.3."), min_cosine=0.99).failures
     assert "cosine" in failure
 
 
@@ -450,3 +452,25 @@ def test_reports_have_the_figures_and_replace_only_their_own_kind(reranker, tmp_
     ):
         with pytest.raises(Fp8ConvertError, match=cause):
             fp8convert.eval(**arguments, text=text, **report)
+
+
+def test_a_lost_layer_fails_a_reranker_whose_figures_would_pass(reranker, tmp_path):
+    text = lines(tmp_path, {"query": "Ice?", "documents": PASSAGES})
+    damaged = zeroed(next(part for part in reranker if isinstance(part, dict)), "self.value")
+    result = fp8convert.eval(**damaged, text=text, max_kl=9, min_agreement=0)
+    shutil.rmtree(damaged["checkpoint"])
+    assert "off the source's" in result.failures[0]
+
+
+def test_one_query_is_enough_to_show_a_destroyed_order_and_ties_agree_with_nothing():
+    figures = agreement.of_rankings(torch.tensor([3.0, 2, 1]), torch.zeros(3), [[0, 1, 2]])
+    assert figures["top1"][0] == 0
+    assert "order" in next(destruction(with_errors(figures), {"max_kl": 9}, 1))
+
+
+def test_deep_grey_and_transparent_pictures_keep_their_content(tmp_path):
+    Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16)).save(tmp_path / "grey.png")
+    ink = np.array([[[0, 0, 0, 255], [0, 0, 0, 127], [0, 0, 0, 0]]], np.uint8)
+    Image.fromarray(ink).save(tmp_path / "ink.png")
+    for name in "grey.png", "ink.png":
+        assert np.asarray(next(decoded(tmp_path / name, None)))[0, :, 0].tolist() == [0, 128, 255]

@@ -118,6 +118,7 @@ def test_each_deployment_has_its_own_entry_in_the_card(tmp_path, dst):
     ("options", "message"),
     [
         ({"gpu": "H100", "activation_scales": "float"}, "Drop --activation-scales"),
+        ({"gpu": "H100", "activations": True}, "Drop --activations"),
         ({"engine": "vllm"}, "Add --gpu"),
         ({"gpu": "MI300X"}, "vllm on MI300X does not run"),
         ({"gpu": "H100", "engine": "lmdeploy"}, "lmdeploy on H100 does not run"),
