@@ -81,6 +81,11 @@ def print_text(text: str, indent: int = 2) -> None:
     print("\n".join(wrapped(printable(text), width_of(sys.stdout), indent)))
 
 
+def print_command(command: str) -> None:
+    """Print it on one line, however long, so that it can be copied."""
+    print(f"  {printable(command)}")
+
+
 def print_line(label: str, style: str, text: str, *, stderr: bool = False) -> None:
     """Print a paragraph that begins with a coloured label."""
     stream = sys.stderr if stderr else sys.stdout

@@ -5,8 +5,8 @@ from __future__ import annotations
 import shlex
 from typing import TYPE_CHECKING
 
-from fp8convert.cli.output import print_line, print_table, print_text
-from fp8convert.messages import counted, format_size, listed, percent, printable, roughly
+from fp8convert.cli.output import print_command, print_line, print_table, print_text
+from fp8convert.messages import counted, format_size, listed, percent, roughly
 
 if TYPE_CHECKING:
     from fp8convert.commands.recommend_results import (
@@ -39,8 +39,8 @@ def _gpus(advice: GpuAdvice) -> str:
 
 
 def _commands(*commands: str | None) -> None:
-    for command in filter(None, commands):  # not wrapped, so that they can be copied
-        print(f"  {printable(command)}")
+    for command in filter(None, commands):
+        print_command(command)
 
 
 def _mix(mix: BestMix, subject: str) -> None:

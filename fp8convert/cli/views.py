@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from fp8convert.cli.output import print_line, print_table, print_text
+from fp8convert.cli.output import print_command, print_line, print_table, print_text
 from fp8convert.cli.recommendations import recommend as recommend
 from fp8convert.cli.tables import Row
 from fp8convert.evaluate.results import CURVE_COLUMNS, GROUP_COLUMNS
@@ -16,7 +16,6 @@ from fp8convert.messages import (
     format_size,
     listed,
     percent,
-    printable,
     some,
     strict_causes,
     width_of,
@@ -228,8 +227,8 @@ def diff(result: fp8convert.DiffResult) -> None:
     for explanation in outline.explanations:
         print()
         print_text(explanation.text, indent=0)
-        if explanation.command:  # not wrapped, so that it can be copied
-            print(f"  {printable(explanation.command)}")
+        if explanation.command:
+            print_command(explanation.command)
     rows, left = outline.rows(_MOST_SHOWN)
     if rows:
         print()

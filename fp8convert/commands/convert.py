@@ -11,6 +11,7 @@ from fp8convert.commands.options import Options, parse_sizes, takes
 from fp8convert.commands.prepare import prepare, prepare_dequantizing, shared_fields
 from fp8convert.commands.upload import UploadResult, open_repo
 from fp8convert.commands.upload import upload as upload_folder
+from fp8convert.engines.support import EngineVerdict
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
 from fp8convert.lora.survival import MergedAdapter
@@ -61,6 +62,7 @@ class ConvertResult:
     error: AddedError | None = None  # None for a rank that did not commit
     lora: MergedAdapter | None = None
     calibration: CalibratedRounding | None = None
+    engines: tuple[EngineVerdict, ...] = ()  # as `plan` gives them
     dry_run: bool = False
     plan: "PlanResult | None" = None  # of a dry run
 
@@ -174,6 +176,7 @@ def convert(
         lora=adapter,
         calibration=conversion.calibration,
         error=outcome.error,
+        engines=tuple(conversion.verdicts(parse_sizes(None))),
     )
 
 

@@ -1,14 +1,18 @@
 """The conversions that `recommend` weighs: each is planned once, and held against an engine."""
 
-import os
-import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any, cast
 
-from fp8convert.arguments import PathLike, expand
+from fp8convert.arguments import PathLike
+from fp8convert.commands.command_lines import (
+    as_flags,
+    as_place,
+    command_line,
+    output_folder,
+    serving,
+)
 from fp8convert.commands.options import Options
 from fp8convert.commands.prepare import open_source, prepare
 from fp8convert.commands.request import parse_request
@@ -146,26 +150,16 @@ class Trials:
         return min(ranked, key=lambda pair: pair[0])[1]
 
     def flags(self, trial: Trial) -> tuple[str, ...] | None:
-        if trial.options is None:
-            return None
-        words = []
-        for key, value in trial.options.items():
-            for item in value if isinstance(value, tuple) else [value]:
-                words += [
-                    f"--{key.replace('_', '-')}",
-                    *([] if item is True else [_as_argument(item)]),
-                ]
-        return tuple(words)
+        return None if trial.options is None else as_flags(trial.options)
 
     def commands(
         self, trial: Trial, gpus: int, fit: Fit | None, ending: str
     ) -> tuple[str | None, str | None]:
         """Return the commands that convert it, into a folder with this ending, and serve it."""
-        source, origin = _as_argument(self.src), self.source.listing.origin
-        source = f"./{source}" if source.startswith("-") else source
-        if (flags := self.flags(trial)) is not None:
-            folder = self._destination(ending)
-            convert = shlex.join(["fp8convert", "convert", source, folder, *flags])
+        source, origin = as_place(self.src), self.source.listing.origin
+        if trial.options is not None:
+            folder = as_place(output_folder(self.src, ending))
+            convert = command_line("convert", source, folder, **trial.options)
             return convert, self._serve(trial, [folder], gpus, fit)
         if not self.is_servable:
             return None, None
@@ -186,26 +180,9 @@ class Trials:
     def _serve(self, trial: Trial, model: list[str], gpus: int, fit: Fit | None) -> str | None:
         if not (engine := self.engine).serve:
             return None
-        words = [engine.serve.replace("MODEL", shlex.join(model)), serve_flags(trial.model, engine)]
+        words = [serving(engine.serve, *model), serve_flags(trial.model, engine)]
         if gpus > 1:
             words.append(f"{engine.tp_flag} {gpus}")
         if fit and fit.shorter_context:
             words.append(f"{engine.length_flag} {fit.shorter_context}")
         return " ".join(filter(None, words))
-
-    def _destination(self, ending: str) -> str:
-        """Beside a local source, and for one on the Hub in the working folder."""
-        if self.source.listing.origin.revision:
-            return f"{self.source.name.rpartition('/')[2]}-{ending}"
-        place = Path(os.path.normpath(expand(self.src)))
-        if place.name in ("", ".."):
-            place = place.resolve()
-        if place.is_file():
-            place = place.absolute().parent
-        return f"{'./' if str(place).startswith('-') else ''}{place}-{ending}"
-
-
-def _as_argument(path: PathLike) -> str:
-    """Quoted, a `~` would mean nothing to an engine."""
-    text = os.fspath(path)
-    return str(expand(text)) if text.startswith("~") else text

@@ -1,10 +1,11 @@
 import json
+import re
 
 import pytest
 from typer.testing import CliRunner
 
 from fp8convert import Fp8ConvertError, diff, plan, verify
-from fp8convert.cli.app import app
+from fp8convert.cli.app import COMMANDS, app
 from fp8convert.cli.usage import values_of
 
 
@@ -60,3 +61,23 @@ def test_the_values_offered_are_those_that_a_refusal_names(option):
     with pytest.raises(Fp8ConvertError) as refusal:
         function("model", **{option: "?"})
     assert all(word in str(refusal.value) for word in values_of(option))
+
+
+def panels(line):
+    """Return the first word of each row of the help, by the title of its panel."""
+    screen = invoke(f"{line} --help", COLUMNS="80").stdout
+    assert "…" not in screen  # rich cuts a word that does not fit
+    found = re.findall(r"╭─ (.*?) ─+╮\n(.*?)╰", screen, re.DOTALL)
+    return {title: re.findall(r"^│ [* ]{0,3}([a-z-]+) ", rows, re.M) for title, rows in found}
+
+
+def test_the_help_lists_the_commands_in_the_order_of_use():
+    _, *groups = panels("").values()
+    assert [group[0] for group in groups] == ["recommend", "convert", "verify", "recipes"]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_commands_help_leads_with_a_few_options(name):
+    title, flags = next(panel for panel in panels(name).items() if panel[0] != "Arguments")
+    assert (title, flags[-1]) == ("Options", "--help")
+    assert len(flags) <= 7
