@@ -1,4 +1,4 @@
-"""Measure the bound for calibrated weights on a real model, for docs/checks.md.
+"""Measure the bound for calibrated weights on a real model, for compare/calibration_bound.py.
 
     python -m tools.calibration_margins SOURCE CALIBRATED [EVERY_NTH_WEIGHT]
 

@@ -4,6 +4,11 @@ Calibration moves a weight by several steps, but by the errors of other weights,
 little about the weight itself. A wrong scale changes weights in proportion to themselves, and so do
 misplaced ones: they take all of the right ones away. So the bound is on the slope of the change
 against the weight, in each run of 16, each row, each block and the whole tile.
+
+By `tools/calibration_margins.py`, our and llm-compressor's calibrations of SmolLM2-135M use 45 to
+64% of the bound. In 100 tries each, it always caught a weight's scales off by 4% in FP8 and 8% in
+NVFP4, and one block's off by 5% in FP8 or a factor of 2 in NVFP4. It caught two swapped blocks or
+rows always in FP8, and 94 to 99 times in NVFP4.
 """
 
 from collections.abc import Iterator
@@ -19,7 +24,7 @@ NOT_CHECKED = (
     "a light fine-tune. They may still do harm, which `fp8convert eval` measures"
 )
 _RUN = 16  # the smallest group under one scale
-# docs/checks.md has the measurements behind these. Noise is in units of a weight's `size`, below.
+# Noise is in units of a weight's `size`, below.
 _NOISE_OF_FP8, _NOISE_OF_FP4 = 0.016, 0.065  # from rounding to nearest
 _MOST_CHANGE = 1.75  # that counts: a column whose inputs are tiny may take any
 _STANDARD_ERRORS = 9.0  # the largest of a trillion Gaussian draws is about 7

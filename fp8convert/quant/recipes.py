@@ -1,4 +1,11 @@
-"""Recipes: each tool's arithmetic as one row, and the names that select them."""
+"""Recipes: each tool's arithmetic as one row, and the names that select them.
+
+No row follows its tool in destroying weights. transformers writes the scale 0 and NaN codes for a
+block below about 1e-36, where we write 1 and zeros. torchao writes NaN for a block of zeros, and
+llm-compressor's MXFP8 writes zeros for one at the top of bf16's range.
+
+On a GPU, torch turns `a / 448` into a product with 1/448, which gives the `-cuda` rows.
+"""
 
 import re
 from collections.abc import Collection
@@ -199,7 +206,7 @@ def _parse_parts(text: str) -> Arithmetic:
             )
     raise Fp8ConvertError(
         f"'{text}' is not a valid recipe. Write it like scale=product,code=reciprocal,floor=1e-4; "
-        "docs/recipes.md has the parts and their limits."
+        "docs/reference/commands.md has the parts and their limits."
     )
 
 

@@ -1,7 +1,8 @@
 """Find a weight so large that the others under its scale are lost.
 
 It goes by the codes and scales alone, so `convert` stops on what `verify` fails. Trained weights
-stay far below one of the two limits or both: docs/checks.md has the figures.
+stay far below one of the two limits or both. To pass both, a weight would have to grow 32 times
+in GPT-2, and 150 to 1,170 times in SmolLM2, Granite, SmolVLM, T5, Flan-T5, BERT and Whisper.
 """
 
 import math

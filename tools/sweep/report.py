@@ -9,7 +9,7 @@ from fp8convert.model.families import built_in, defaults_of
 from tests.serving.engine import ROOT
 from tools.sweep.outputs import WAY_BACK
 
-PAGE = ROOT / "docs" / "engines.md"
+PAGE = ROOT / "docs" / "reference" / "checkpoints.md"
 _TABLE = re.compile(r"(?<=\n)\| engine \| types tried .*?\n(?=\n)", re.DOTALL)
 _OUTCOMES = "right by default", "right with options", "known wrong", "not buildable in bf16"
 # Every output that quantizes over half of their weights is misread by an engine.
