@@ -8,6 +8,7 @@ from fp8convert.evaluate.models import Model
 from fp8convert.evaluate.texts import FOR_CALIBRATION, FOR_ROUNDING, Text, built_in
 from fp8convert.messages import Note, Progress
 from fp8convert.output.commit import RunOptions
+from fp8convert.output.dry_run import check_folder
 from fp8convert.output.rounded import rounded_files
 from fp8convert.planning.input_scales import groups_to_calibrate
 from fp8convert.planning.planner import Conversion, Inputs
@@ -52,10 +53,11 @@ def with_rounding(
     place = torch_device("auto" if is_auto else calibration.device_for(how.device, report))
     windows = calibrate.windows_of(text, bool(own_text), source)
     needs = Note(resources.check_memory(source, plan.files, windows.tokens, place))
-    if how.dry_run:
+    room = resources.disk_for_states(source, windows.tokens)
+    if how.dry_run:  # the rounded weights wait on the disk too
+        check_folder(plan, files, how, whole=False, meanwhile=plan.output_bytes + room)
         return inputs._replace(notes=[*inputs.notes, *windows.notes, needs])
     made_by = f"{method.NAME} {text.digest} {place.type}"
-    room = resources.disk_for_states(source, windows.tokens)
     with (
         rounded_files(plan, files, how, made_by, room) as rounded,
         resources.threads(how.limits.threads),

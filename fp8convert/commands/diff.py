@@ -249,7 +249,7 @@ class _Diff:
         unpaired = any(pair.b.scheme and not pair.a for pair in pairing.all_pairs)
         in_part = bool(self.scope or model.faults or unpaired)
         clause = None
-        if said := who_says_calibrated(model, self.calibrated):
+        if said := who_says_calibrated(model, self.calibrated, source.model):
             clause = f"it is calibrated, as {said} says"
         elif hint := self.comparison(pairing).calibration_hint(pairs, tallies):
             self.hint, clause = hint, "it is calibrated, or from a slightly different model"

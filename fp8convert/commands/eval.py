@@ -42,7 +42,7 @@ def eval(
     text: PathLike | None = None,
     media: PathLike | Iterable[PathLike] | None = None,
     max_tokens: int = 8192,
-    activations: bool = False,
+    activations: bool | None = None,
     activation_scales: str | None = None,
     kv_cache: bool = False,
     gpu: str | None = None,
@@ -70,7 +70,8 @@ def eval(
         text: A text file, or JSON Lines of chats, texts or queries. By default a built-in text.
         media: Audio or image files, or folders of them, for a model that takes those.
         max_tokens: Use at most this many tokens of the text.
-        activations: Quantize each quantized layer's input too, as an engine would.
+        activations: Quantize each quantized layer's input too, as an engine would. By default that
+            is done where the config asks for it. False measures the weights alone.
         activation_scales: `float` or `ue8m0`, for activations that have no static scales. It
             implies `activations`. By default `ue8m0` if the config says so of the weights'.
         kv_cache: Round keys and values to FP8, with the checkpoint's scales or else with 1.

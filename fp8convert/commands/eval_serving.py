@@ -24,18 +24,23 @@ if TYPE_CHECKING:
 
 
 class ServingOptions(NamedTuple):
-    activations: bool
+    activations: bool | None  # None follows the config
     scales: str | None
     kv_cache: bool
     on: Deployment | None
 
     @classmethod
     def parse(
-        cls, activations: bool, scales: str | None, cache: bool, gpu: str | None, engine: str | None
+        cls,
+        activations: bool | None,
+        scales: str | None,
+        cache: bool,
+        gpu: str | None,
+        engine: str | None,
     ) -> "ServingOptions":
         one_of("--activation-scales", scales, ["float", "ue8m0"])
         if gpu is None and engine is None:
-            return cls(activations or scales is not None, scales, cache, None)
+            return cls(True if scales else activations, scales, cache, None)
         if scales or activations:
             flag = "--activation-scales" if scales else "--activations"
             raise Fp8ConvertError(f"--gpu and --engine choose the activations. Drop {flag}.")
@@ -98,7 +103,7 @@ class ServedArithmetic:
             yield "what the KV cache's static scales cost, since --kv-cache was not given"
         is_static = model.quant_config and STATIC in model.quant_config.activations
         if is_static and scales != of_cache and not inputs:
-            yield "what the activations' static scales cost, since --activations was not given"
+            yield "what the activations' static scales cost, since activations were left out"
         if self._served:
             yield from self._unknown_of(self._served)
 
@@ -136,15 +141,14 @@ def _inputs_of(
 ) -> "Activations | None":
     from fp8convert.evaluate.activations import Activations, static_scales
 
-    if not asked.activations:
+    if asked.activations is False:
         declared = model.quant_config.activations if model.quant_config else ""
         if declared != UNQUANTIZED:
             note = "Activations were left out: engines quantize this model's too, which adds error."
-            can_model = STATIC in declared or Activations(model, {}).scales
-            report.note(f"{note} Add --gpu NAME or --activations for that." if can_model else note)
+            report.note(note)
         return None
     inputs = Activations(model, static_scales(files, model), asked.scales, asked.on)
-    if not (inputs.scales or asked.on):
+    if asked.activations and not (inputs.scales or asked.on):
         cause = "leaves activations in 16 bits"
         if inputs.not_modelled:
             cause = "leaves the inputs of its FP4 weights to the engine"

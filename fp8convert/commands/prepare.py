@@ -9,6 +9,7 @@ from fp8convert.arguments import PathLike
 from fp8convert.commands.planned import checked
 from fp8convert.commands.request import parse_request
 from fp8convert.commands.sources import read_source
+from fp8convert.compare.calibration_marks import has_calibrated_source, who_says_calibrated
 from fp8convert.engines.served import precision_of
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import check_installed
@@ -68,6 +69,7 @@ def prepare(
         templates=Templates(begun=begun, reference=reference, source=source),
         notes=notes,
         scales=StaticScales(kv=request.kv_scales),
+        is_calibrated=bool(who_says_calibrated(base)) or has_calibrated_source(base),
     )
     conversion = plan_conversion(request, inputs)
     if text and not conversion.settings.calibrates:

@@ -1,6 +1,6 @@
 """`upload`: verify an FP8 checkpoint and publish it in a Hub repo, in one commit."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -74,10 +74,11 @@ def upload(
     Args:
         folder: The checkpoint.
         repo: A Hub id. A missing repo is created.
-        public: Make a new repo public. An existing one keeps its visibility.
+        public: Make a new repo public. An existing one keeps its visibility. A public one takes a
+            gated model, or files that the conversion did not write, only with this.
         revision: The branch, which is created if it is missing.
         create_pr: Open a pull request in place of a commit on the branch.
-        replace: Allow this to replace a model that is not FP8.
+        replace: Allow this to replace a model that is not FP8, or one whose side files would stay.
         dry_run: Say what would be sent and deleted, and change nothing.
         progress: Show notes and progress on stderr.
     """
@@ -92,18 +93,13 @@ def upload(
     names = _verified_files(folder, local, report)
     manifest = read_manifest(local)
     names = sorted({*names, *(files_listed(manifest) & local.sizes.keys())})
-    if stray := stray_files(names, manifest):
-        report.warn(
-            "The upload includes files that the conversion did not write: "
-            f"{some(stray, _MOST_NAMED)}. Take out any that are not meant to be published."
-        )
     private = target.private if target.exists else not public
-    if not private and not target.gated and (sign := _sign_of_gating(card, manifest)):
-        report.warn(
-            f"{sign}, but {target.name} is public and not gated, so anyone can download the "
-            "weights. Gating is a setting of the repo, not of the card: turn it on at "
-            f"{target.url}/settings."
-        )
+    for text in _exposures(target, private, names, card, manifest):
+        if not (private or public):
+            raise Fp8ConvertError(
+                f"{text} Or, since {target.name} is public, confirm that with --public."
+            )
+        report.warn(text)
     if public and not created and target.private:
         report.warn(f"{target.name} exists and stays private; change that in its settings.")
 
@@ -111,7 +107,7 @@ def upload(
         files = {name: LocalFile(name, path / name) for name in names}
         changed = {name: files[name] for name in differing(files, head)}
     size = sum(file.size for file in changed.values())
-    stale = _stale_files(target.name, head, names, report)
+    stale = _stale_files(target.name, head, names, replace, report)
     commit, url = None, target.url
     if not dry_run:
         target.create(public)
@@ -154,16 +150,38 @@ def _checked_card(path: Path, local: LocalFiles, target: "Repo", head: "Branch")
     return card
 
 
-def _stale_files(repo: str, head: "Branch", names: Collection[str], report: Progress) -> list[str]:
-    """Return the repo's files to delete. The user's own stay, with a warning if they load."""
+def _exposures(
+    target: "Repo", private: bool, names: Collection[str], card: bytes, manifest: Document
+) -> Iterator[str]:
+    """Say what would be published that the user may not mean to."""
+    if stray := stray_files(names, manifest):
+        yield (
+            "The upload includes files that the conversion did not write: "
+            f"{some(stray, _MOST_NAMED)}. Take out any that are not meant to be published."
+        )
+    if not private and not target.gated and (sign := _sign_of_gating(card, manifest)):
+        yield (
+            f"{sign}, but {target.name} is public and not gated, so anyone can download the "
+            "weights. Gating is a setting of the repo, not of the card: turn it on at "
+            f"{target.url}/settings."
+        )
+
+
+def _stale_files(
+    repo: str, head: "Branch", names: Collection[str], replace: bool, report: Progress
+) -> list[str]:
+    """Return the repo's files to delete. The user's own are never among them."""
     left = head.files.keys() - names
     loading = {name for name in left if is_weights(name) or affects_loading(name)}
     stale = (left & head.shards) | (loading & head.converted)
     if others := sorted(filter(affects_loading, loading - stale)):
-        report.warn(
+        text = (
             f"{repo} also holds files that stay, and that change how this model loads: "
             f"{some(others, _MOST_NAMED)}. Delete them there if they are not this model's."
         )
+        if not replace:
+            raise Fp8ConvertError(f"{text} If they are, run `fp8convert upload` with --replace.")
+        report.warn(text)
     if others := sorted(filter(is_weights, loading - stale)):
         text = f"{repo} also holds other weights, which stay: {some(others)}."
         report.warn(f"{text} Delete them there if they are not this model's.")

@@ -3,6 +3,7 @@
 import re
 
 from fp8convert.formats.checkpoint import Checkpoint
+from fp8convert.planning.record import CALIBRATED_SOURCE
 
 BY_MANIFEST = "its manifest"
 _RECIPE_FILE = "recipe.yaml"  # llm-compressor's record of a run
@@ -10,11 +11,18 @@ _MOST_RECIPE_BYTES = 1 << 20
 _CALIBRATING = re.compile(rb"^\s*(GPTQ|AutoRound)Modifier:", re.MULTILINE)
 
 
-def who_says_calibrated(model: Checkpoint, by_user: bool = False) -> str | None:
-    """Return what says that the model is calibrated, if anything does."""
+def who_says_calibrated(
+    model: Checkpoint, by_user: bool = False, source: Checkpoint | None = None
+) -> str | None:
+    """Return what says that the model is calibrated, if anything does.
+
+    A requantized model is so against a bf16 `source`, and not against the one that it came from.
+    """
     listing = model.listing
     if not model.quantized:
         return None
+    if source and not source.unmerged.quantized and has_calibrated_source(model):
+        return BY_MANIFEST
     match listing.recorded, model.quantization:
         case {"calibration": {"applied": True}}, _:
             return BY_MANIFEST
@@ -26,6 +34,10 @@ def who_says_calibrated(model: Checkpoint, by_user: bool = False) -> str | None:
     if size and _CALIBRATING.search(listing.files.head(_RECIPE_FILE, size)):
         return f"its {_RECIPE_FILE}"
     return "--calibrated" if by_user else None
+
+
+def has_calibrated_source(model: Checkpoint) -> bool:
+    return bool((model.listing.recorded or {}).get(CALIBRATED_SOURCE))
 
 
 def is_plain_conversion(model: Checkpoint) -> bool:

@@ -154,7 +154,9 @@ def pair_up(
         names = _selected(only, in_a, in_b, [*a.faults, *b.faults])
         pairs = [pair for pair in pairs if pair.name in names]
         found = [difference for difference in found if difference.tensor in names]
-    loose = any(who_says_calibrated(model, calibrated) for model in (a, b) if model is not source)
+    loose = any(
+        who_says_calibrated(side, calibrated, source) for side in (a, b) if side is not source
+    )
     return Pairing(first, second, bool(source), pairs, found, all_pairs, loose)
 
 

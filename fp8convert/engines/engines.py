@@ -165,9 +165,9 @@ ENGINES = {
                     kv_scale="{kind}_proj.{kind}_scale",
                 ),
                 COMPRESSED_TENSORS: FormatSupport(
-                    _ALL,
+                    "block channel tensor mxfp4 nvfp4",  # it runs mx only on Intel's GPUs
                     skips_as_sglang_compressed_tensors,
-                    "tensor mx",
+                    "tensor",
                     untargeted="error",
                     prefers_linear=True,
                     static=_STATIC_IN_CT,

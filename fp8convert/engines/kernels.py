@@ -110,7 +110,6 @@ _SGLANG: dict[tuple[str, ...], Row] = {
                                          CDNA3: _NONE, CDNA4: _TORCH},
     ("static tensor", EXPERTS, MODELOPT): {**_SGLANG_EXPERTS, CDNA3: _NONE, CDNA4: _TRITON},
     ("mx", DENSE): {AMPERE: _NONE, B200: _FLASHINFER, CDNA3: None, CDNA4: _TRITON},
-    ("mx", DENSE, CT): {AMPERE: _NONE},  # only on Intel's GPUs
     ("mx", EXPERTS): {AMPERE: _NONE, B200: _FLASHINFER, RTX_50: None, CDNA4: _TRITON},
     **{("mxfp4", place, CT): {AMPERE: _MARLIN, CDNA3: None} for place in (DENSE, EXPERTS)},
     ("mxfp4", EXPERTS, GPT_OSS): {AMPERE: None, HOPPER: _MARLIN, B200: _FLASHINFER_UE8M0,

@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from fp8convert.engines import barring
 from fp8convert.engines.engines import ENGINES, Engine, was_read, why_unread
 from fp8convert.engines.evidence import FamilyRuns, LoadVerdict
+from fp8convert.engines.gpus import GPUS
 from fp8convert.engines.limits import (
     NO_FP8_EXPERTS,
     Cause,
@@ -21,6 +22,7 @@ from fp8convert.engines.limits import (
     shape_obstacle,
 )
 from fp8convert.engines.matching import Module, skips_as_fastdeploy, skips_as_unfused
+from fp8convert.engines.served import Deployment, ServedModel
 from fp8convert.engines.skip_list import BuiltModule, ConfigReader, built_modules
 from fp8convert.engines.targets import HEAD
 from fp8convert.engines.variants import Variant
@@ -230,7 +232,7 @@ class EngineSupport:
         return EngineVerdict(
             engine=engine.name,
             loads=loads.verdict == "yes",
-            reason=loads.reason or (f"serve it with {flags}" if flags else None),
+            reason=loads.reason or (self._needs(engine, flags) if flags else None),
             tensor_parallel=tuple(size for size, blocked in tried.items() if not blocked),
             blocked={str(size): blocked.text for size, blocked in tried.items() if blocked},
             verdict=loads.verdict,
@@ -238,6 +240,12 @@ class EngineSupport:
             version=self.runs(engine).version if loads.evidence == "ran" else None,
             command=f"{engine.serve} {flags}".strip() if can_serve else None,
         )
+
+    def _needs(self, engine: Engine, flags: str) -> str:
+        """The flags for other blocks choose Triton, which has no FP8 before Ada."""
+        on_ampere = ServedModel(self.model, Deployment(engine, GPUS["A100-80GB"]))
+        is_refused = "triton" in flags and on_ampere.refusal
+        return f"serve it with {flags}{', on a GPU newer than the A100' if is_refused else ''}"
 
     def _loads(self, engine: Engine) -> LoadVerdict:
         """Combine the family's recorded runs with checks of this model's shapes and skip list."""

@@ -19,7 +19,7 @@ from fp8convert.model.rules import NESTED
 from fp8convert.model.settings import TIED
 from fp8convert.model.weights import Parameter, is_transposed_in_bf16
 from fp8convert.storage.account import Part
-from fp8convert.storage.documents import Document
+from fp8convert.storage.documents import MANIFEST, Document
 from fp8convert.storage.files import Files
 from fp8convert.storage.listing import Listing, Shards
 from fp8convert.storage.side_files import placeholders
@@ -85,6 +85,12 @@ def _account_of_base(
             yield part
     for name in matching.dropped:
         yield Part(base.name, "tensor", name, "not needed", "a classifier has no use for it")
+    if (base.listing.recorded or {}).get("lora") == asdict(origin := adapter.files.origin):
+        why = (
+            f"it records that {origin.name} was merged already, and its update would be added twice"
+        )
+        step = "Drop --lora, unless this is another adapter of that name."
+        yield Part(base.name, "file", MANIFEST, "stops", why, step)
 
 
 def _is_adapters_file(part: Part, base: Checkpoint, adapter: Adapter) -> bool:
@@ -148,11 +154,8 @@ def _config(config: Document, matching: Matching, ids: Document, trained: Docume
 
 
 def _notes_on_base(base: Checkpoint, adapter: Adapter) -> Iterator[Note]:
-    named, origin = adapter.config.values.get("base_model_name_or_path"), adapter.files.origin
-    if (base.listing.recorded or {}).get("lora") == asdict(origin):
-        text = f"{base.name} was converted with an adapter named {origin.name} already."
-        yield Note(f"{text} If it is this one, its update is now added twice.", warning=True)
-    elif named and PurePath(base.name).name not in str(named):
+    named = adapter.config.values.get("base_model_name_or_path")
+    if named and PurePath(base.name).name not in str(named):
         yield Note(f"The adapter names {named} as its base. Check that {base.name} is that model.")
 
 

@@ -15,6 +15,19 @@ from fp8convert.stream.executor import Requirements, open_machine
 
 def check_output(plan: Plan, files: JoinedFiles, options: RunOptions, whole: bool) -> Outcome:
     """Raise what `write_output` would. `whole` is False if the plan still lacks a calibration."""
+    check_folder(plan, files, options, whole)
+    if options.ray:  # the cluster is not asked, and this machine need not have its devices
+        options = replace(options, device=Device("cpu"))
+    with open_machine(
+        files, Requirements.of(plan.files), options.device, options.limits
+    ) as workers:
+        return Outcome(workers, written=False)
+
+
+def check_folder(
+    plan: Plan, files: JoinedFiles, options: RunOptions, whole: bool, meanwhile: int = 0
+) -> None:
+    """A calibration keeps `meanwhile` more bytes in the folder, until the commit."""
     path = options.folder
     with explained(f"write to {path}"):
         check_place(path, files.places(plan.source_files))
@@ -24,19 +37,14 @@ def check_output(plan: Plan, files: JoinedFiles, options: RunOptions, whole: boo
                 f"Cannot write to {path}: {nearest} is no folder that you may write to. Check its "
                 "permissions, or choose another place."
             )
-        finished = keeps_work = False
+        finished = resumes = False
         if nearest == path:
             existing = ExistingOutput.for_run(path, plan, files, options.overwrite)
             if not options.overwrite:
                 existing.refuse_other_run(build_record(plan, files), before_calibration=not whole)
             finished = existing.finished
-            keeps_work = not options.overwrite if finished else bool(existing.record)
-        if not keeps_work:
-            copies = 2 if plan.is_calibrated else 1  # its rounded weights wait on the disk
-            check_room(nearest, copies * plan.output_bytes, beside_another=finished)
-    if options.ray:  # the cluster is not asked, and this machine need not have its devices
-        options = replace(options, device=Device("cpu"))
-    with open_machine(
-        files, Requirements.of(plan.files), options.device, options.limits
-    ) as workers:
-        return Outcome(workers, written=False)
+            resumes = bool(existing.record) and not finished
+        if not resumes:
+            compares = finished and not options.overwrite
+            needed = meanwhile + (0 if compares else plan.output_bytes)
+            check_room(nearest, needed, beside_another=finished and not compares)

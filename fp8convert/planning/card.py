@@ -32,6 +32,7 @@ _NOT_TEXT = re.compile(
     r"|[0-9]{4}-[0-9]{2}-[0-9]{2}([Tt ][0-9:.]+ ?(Z|[-+][0-9:]+)?)?)\Z"
 )
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|\Z)", re.DOTALL)
+_KEY_START = re.compile(r"^(?=\w[\w-]*:)", re.MULTILINE)
 # The metadata that stays true of the FP8 model. The source's base model and scores do not.
 _KEPT_KEYS = "license license_name license_link language library_name pipeline_tag datasets tags"
 _MOST_KEPT_NAMED = 30
@@ -223,8 +224,8 @@ def notes_on(source_card: bytes) -> list[Note]:
         )
     if _FRONT_MATTER.match(_split(source_card)[1]):
         texts.append(
-            "The metadata of the source's card is not valid YAML, so its licence and tags are not "
-            "in the new card's. Add them to the output's README.md."
+            "The metadata of the source's card is not valid YAML, so the new card's has only the "
+            "keys that are. The whole of it is in the text: check the output's README.md."
         )
     if has_marker(_decoded(source_card)):
         texts.append(
@@ -269,16 +270,24 @@ def _split(card: bytes) -> tuple[Document, str]:
     text = _decoded(card)
     if not (found := _FRONT_MATTER.match(text)):
         return {}, text.strip()
+    if (kept := _kept_of(found[1] or "")) is not None:
+        return kept, text[found.end() :].strip()
+    # One broken key must not lose the licence. The whole also goes below, as it is.
+    each = (_kept_of(entry) or {} for entry in _KEY_START.split(found[1]))
+    return {key: value for entry in each for key, value in entry.items()}, text.strip()
+
+
+def _kept_of(front_matter: str) -> Document | None:
+    """Return the metadata to keep, or None if it is not valid YAML."""
     try:
-        metadata = yaml.load(found[1] or "", _Loader)
+        metadata = yaml.load(front_matter, _Loader)
     except (yaml.YAMLError, RecursionError):
-        return {}, text.strip()  # it goes below, as it is
-    kept = {
+        return None
+    return {
         key: value
         for key, value in (metadata.items() if isinstance(metadata, dict) else ())
         if value and (key in _KEPT_KEYS.split() or str(key).startswith("extra_gated"))
     }
-    return kept, text[found.end() :].strip()
 
 
 def _as_list(value: object) -> list[str]:

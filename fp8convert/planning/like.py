@@ -164,4 +164,14 @@ def config_like(theirs: Document, written: Document, format: Format, same_set: b
         config |= dict.fromkeys(keys, written[format.skip_keys[0]]) | format.retargeted(
             theirs, written
         )
+    if isinstance(groups := config.get("config_groups"), dict):
+        config["config_groups"] = {name: _unordered(group) for name, group in groups.items()}
     return config
+
+
+def _unordered(group: object) -> object:
+    """GPTQ's `actorder` would tell readers that the output is calibrated as the reference was."""
+    match group:
+        case dict({"weights": dict(weights)}) if weights.get("actorder"):
+            return group | {"weights": weights | {"actorder": None}}
+    return group

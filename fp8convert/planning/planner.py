@@ -60,6 +60,7 @@ class Inputs(NamedTuple):
     scales: StaticScales = StaticScales()
     calibration: CalibratedRounding | None = None
     rounded: Rounded | None = None
+    is_calibrated: bool = False  # the source, which is quantized
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +98,7 @@ class Conversion:
 
 def plan_conversion(request: Request, inputs: Inputs) -> Conversion:
     """Plan the output. `verdicts.py` says whether the engines allow it."""
-    source, templates, adapter, _, scales, calibration, rounded = inputs
+    source, templates, adapter, _, scales, calibration, rounded, is_calibrated = inputs
     tensors, dropped, notes = check_source(source, request, bool(templates.source))
     settings = resolve(request, templates, Shapes(source.rules, tensors, scales.inputs))
     decisions = assign(settings, tensors)
@@ -115,7 +116,9 @@ def plan_conversion(request: Request, inputs: Inputs) -> Conversion:
     source = _without_stale_file_name(source, files)
     output = quantized_output(source, units, settings, notes)
     support, source_card = EngineSupport.of(output), _card_of(source)
-    recorded = record.recorded_choices(settings, decisions, scales, calibration, adapter)
+    recorded = record.recorded_choices(
+        settings, decisions, scales, calibration, adapter, is_calibrated
+    )
     follows_default = settings.reader.is_default and (is_barred(output.config) or settings.keep_for)
     facts = card.Facts(
         origin=source.listing.origin,

@@ -21,7 +21,8 @@ from fp8convert.storage.listing import LEAVE_OUT
 
 INPUT_SCALES = "input_scales"
 CALIBRATION = "calibration"
-RESULTS = INPUT_SCALES, RECIPES_KEY, CALIBRATION  # the recorded choices that are no flags
+CALIBRATED_SOURCE = "calibrated_source"
+RESULTS = INPUT_SCALES, RECIPES_KEY, CALIBRATION, CALIBRATED_SOURCE  # choices that are no flags
 
 
 def recorded_choices(
@@ -30,6 +31,7 @@ def recorded_choices(
     scales: StaticScales,
     calibration: CalibratedRounding | None,
     adapter: Origin | None,
+    calibrated_source: bool,
 ) -> Document:
     """Return the choices for the manifest, keyed by flag. Optional ones appear only if set."""
     request, main, experts = settings.request, settings.main, settings.experts
@@ -52,6 +54,7 @@ def recorded_choices(
         INPUT_SCALES: _digest(scales.inputs or {}),
         **{field.name: getattr(request, field.name) for field in fields(PlainOptions)},
         CALIBRATION: calibration and json.loads(json.dumps(asdict(calibration))),  # with lists
+        CALIBRATED_SOURCE: calibrated_source,
         LEAVE_OUT: list(request.leave_out),
         RECIPES_KEY: settings.records_recipes and _recipes(decisions),
     }

@@ -9,7 +9,7 @@ from shlex import quote
 from sys import intern
 
 from fp8convert.errors import BrokenCheckpoint, Fp8ConvertError
-from fp8convert.messages import Note, some
+from fp8convert.messages import Note, format_size, some
 from fp8convert.storage.account import AS_ASKED, Part, named_by
 from fp8convert.storage.documents import CARD, CONFIG, INDEX, MANIFEST, Document
 from fp8convert.storage.files import Files, Origin
@@ -131,8 +131,11 @@ def _account_of_files(files: Files, shards: Shards, entry: str | None) -> Iterat
     source, read = files.origin.name, dict.fromkeys([*shards, *filter(None, [entry])])
     if not files.virtual:  # else the account has the trainer's own files
         yield from (Part(source, "file", name, "used", "the weights") for name in read)
-    for name in CONFIG, CARD:
-        if name in files.sizes:
+    for name in filter(files.sizes.__contains__, (CONFIG, CARD)):
+        if name == CARD and files.sizes[name] > _MAX_CARD_BYTES:
+            why = f"it is over {format_size(_MAX_CARD_BYTES)}, and the output would lack its end"
+            yield Part(source, "file", name, "stops", why, "Move its pictures into files.")
+        else:
             yield Part(source, "file", name, "carried over", "with the quantization added")
     for name in INDEX, MANIFEST:
         if name in files.sizes and name not in read:

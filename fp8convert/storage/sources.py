@@ -48,7 +48,7 @@ def without_files(files: Files, globs: Sequence[str]) -> Files:
     names = [name for name in filter(named_by(globs), files.sizes) if name != files.only_shard]
     for name in names:
         del files.sizes[name]
-    files.account = tuple(Part(files.origin.name, "file", n, "left out", AS_ASKED) for n in names)
+    files.account += tuple(Part(files.origin.name, "file", n, "left out", AS_ASKED) for n in names)
     return files
 
 

@@ -167,7 +167,9 @@ def test_the_mix_fits_its_size_and_has_less_kl_than_keeping_groups_in_bf16(model
     assert "model.layers.1.mlp.down_proj.weight_packed" not in load(tmp_path / "mix")
     assert fp8convert.verify(tmp_path / "mix", source=model, engine="vllm").ok
     measured = fp8convert.eval(tmp_path / "mix", source=model, text=text, activations=True).kl
-    assert measured < fp8convert.eval(tmp_path / "kept", source=model, text=text).kl
+    assert (
+        measured < fp8convert.eval(tmp_path / "kept", source=model, text=text, activations=False).kl
+    )
 
 
 @pytest.mark.parametrize(("share", "static"), [*product([0, 0.5, 0.95], [None]), (0.1, "static")])

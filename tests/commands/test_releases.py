@@ -170,7 +170,9 @@ def test_transformers_reads_the_gpt_oss_that_we_write_and_eval_runs_it(tmp_path,
     loaded = AutoModelForCausalLM.from_pretrained(dst, quantization_config=loading).state_dict()
     assert all(torch.equal(loaded[name].float(), one) for name, one in values.items())
     add_tokenizer(bf16)
-    assert eval(theirs, source=bf16, max_tokens=32).kl == pytest.approx(0, abs=1e-6)
+    assert eval(theirs, source=bf16, max_tokens=32, activations=False).kl == pytest.approx(
+        0, abs=1e-6
+    )
 
 
 def test_gpt_oss_is_streamed_as_it_is_converted(tmp_path, dst):

@@ -116,6 +116,21 @@ def test_nothing_else_loosens_the_bound(source, made, tmp_path):
     assert not diff(source, unapplied, calibrated=True).ok
 
 
+def test_a_requantization_stays_calibrated_except_against_its_own_source(source, made, tmp_path):
+    release, once, twice = with_actorder(made, tmp_path / "peer"), tmp_path / "1", tmp_path / "2"
+    convert(release, once, requantize=True, scheme=made.scheme)
+    convert(once, twice, requantize=True, scheme=made.scheme)
+    assert verify(twice, source=source).ok
+    assert diff(source, once).level == "calibrated"
+    assert not verify(once, source=made.plain).ok
+
+
+def test_like_does_not_copy_the_mark(source, made, tmp_path, dst):
+    convert(source, dst, like=with_actorder(made, tmp_path / "peer"))
+    (group,) = read_json(dst / "config.json")["quantization_config"]["config_groups"].values()
+    assert group["weights"]["actorder"] is None
+
+
 def test_a_plain_model_loses_nothing_by_the_option(source, made, dst):
     unsigned = edited(made.plain, dst, lambda tensors, config: None)
     assert NOT_CHECKED not in verify(unsigned, source=source, calibrated=True).unchecked

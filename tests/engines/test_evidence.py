@@ -166,3 +166,6 @@ def test_the_command_has_the_flags_that_the_checkpoint_needs(tmp_path):
     found = rows(plan(src, block="64x64", kv_cache="static", kv_scales=tmp_path / "kv.json"))
     flags = "--linear-backend triton --kv-cache-dtype fp8 --trust-remote-code"
     assert found["vllm"].command == f"vllm serve MODEL {flags}"
+    assert found["vllm"].reason == f"serve it with {flags}, on a GPU newer than the A100"
+    other = rows(plan(src, block="64x64", format="compressed-tensors"))["vllm"]
+    assert "A100" not in other.reason  # there it has another kernel

@@ -104,7 +104,7 @@ def test_kv_heads_are_copied_to_further_gpus_but_heads_must_divide():
         ({"scheme": "tensor", "format": "fp8"}, "fp8", "vllm sglang"),
         ({"scheme": "tensor", "engine": "transformers"}, "fp8", "transformers"),
         ({"scheme": "mx"}, "mxfp8", "sglang transformers"),
-        ({"scheme": "mx", "engine": "vllm"}, "compressed-tensors", "vllm sglang transformers"),
+        ({"scheme": "mx", "engine": "vllm"}, "compressed-tensors", "vllm transformers"),
         ({"scheme": "channel"}, "compressed-tensors", "vllm sglang tensorrt-llm transformers"),
     ],
 )

@@ -39,6 +39,7 @@ def card(here):
 def update(here, checkpoint=None, text="text.txt", **options):
     checkpoint = checkpoint or here / "fp8"
     options |= {"source": here / "src", "text": here / text, "update_card": True}
+    options.setdefault("activations", False)
     return fp8convert.eval(checkpoint, **options)
 
 

@@ -85,9 +85,9 @@ def test_static_scales_must_be_sound_and_are_no_pass_unless_they_ran(tmp_path):
     options = {"activations": "static", "kv_cache": "static", "engine": "vllm"}
     arguments = prepared("qwen3", tmp_path, calibration_text=tmp_path / "text.txt", **options)
     arguments["max_kl"] = 0.05
-    of_cache, of_inputs = fp8convert.eval(**arguments).unchecked
-    assert ("KV cache" in of_cache, "--activations" in of_inputs) == (True, True)
-    assert fp8convert.eval(**arguments, activations=True).unchecked == (of_cache,)
+    of_cache, of_inputs = fp8convert.eval(**arguments, activations=False).unchecked
+    assert ("KV cache" in of_cache, "activations" in of_inputs) == (True, True)
+    assert fp8convert.eval(**arguments).unchecked == (of_cache,)
 
     for ending, value in [
         ("input_scale", [torch.nan]),
@@ -100,7 +100,7 @@ def test_static_scales_must_be_sound_and_are_no_pass_unless_they_ran(tmp_path):
             tensors[next(name for name in tensors if name.endswith(ending))] = torch.tensor(value)
 
         result = fp8convert.eval(**changed(arguments, tmp_path / f"{ending}{value[0]}", edit))
-        assert (result.ok, ending in result.failures[0]) == (False, True)
+        assert (result.ok, ending in result.failures[-1]) == (False, True)
 
 
 def converted(model, folder, weights):

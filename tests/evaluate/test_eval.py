@@ -25,7 +25,7 @@ def prepared(family, folder, **options):
 @pytest.mark.parametrize("family", ["llama", "qwen3_vl_moe", "mixtral"])
 def test_the_figures_are_those_of_the_dequantized_model_in_transformers(tmp_path, family):
     arguments = prepared(family, tmp_path)
-    result = fp8convert.eval(**arguments)
+    result = fp8convert.eval(**arguments, activations=False)
     dequantize(tmp_path / "fp8", tmp_path / "back")
     tokens = add_tokenizer(tmp_path / "src")(TEXT, return_tensors="pt")["input_ids"]
     models = (
@@ -44,7 +44,8 @@ def test_the_figures_are_those_of_the_dequantized_model_in_transformers(tmp_path
         torch.distributions.kl_divergence(p, q).mean().item(), rel=0.01
     )
     assert result.top1 == (p.logits.argmax(-1) == q.logits.argmax(-1)).double().mean()
-    assert fp8convert.eval(**arguments, activations=True).kl > 1.1 * result.kl
+    served = fp8convert.eval(**arguments, max_kl=1.1 * result.kl)  # with activations, unasked
+    assert (served.activations, served.ok) == (True, False)
 
 
 def test_experts_that_were_split_for_engines_are_fused_again(tmp_path):
@@ -69,7 +70,8 @@ def test_activations_are_rounded_in_groups_of_128_as_torch_would(tmp_path, scale
         if name.endswith("_proj"):
             module.register_forward_pre_hook(rounded)
     tokens = add_tokenizer(tmp_path / "src")(TEXT, return_tensors="pt")["input_ids"]
-    result, bare = (fp8convert.eval(**arguments, activation_scales=one) for one in (scales, None))
+    result = fp8convert.eval(**arguments, activation_scales=scales)
+    bare = fp8convert.eval(**arguments, activations=False)
     expected = model(tokens, labels=tokens).loss.exp().item()
     assert abs(result.perplexity - expected) < abs(bare.perplexity - expected) / 4
     assert not result.notes
@@ -85,7 +87,7 @@ def test_the_inputs_of_nvfp4_are_rounded_under_their_static_global_scale(tmp_pat
     expected = perplexity_in_transformers(arguments, activations=True)
     assert abs(result.perplexity - expected) < abs(bare.perplexity - expected) / 20
     assert (result.activation_scales, result.unchecked[1:]) == ("nvfp4", ())
-    assert "Add --activations" in bare.notes[0]
+    assert "Activations were left out" in bare.notes[0]
     with pytest.raises(Fp8ConvertError, match="have static scales"):
         fp8convert.eval(**arguments, activation_scales="float")
 

@@ -61,7 +61,7 @@ def prepared(folder, model, *parts, files=None, **options):
         (path := folder / "src" / name).parent.mkdir(exist_ok=True)
         path.write_text(json.dumps(content))
     convert(folder / "src", folder / "fp8", **options)
-    return {"checkpoint": folder / "fp8", "source": folder / "src"}
+    return {"checkpoint": folder / "fp8", "source": folder / "src", "activations": False}
 
 
 def modules(*names):
@@ -98,7 +98,7 @@ def mean_kl(expected, actual, kind=Categorical):
 
 
 def zeroed(arguments, part):
-    folder = shutil.copytree(arguments["checkpoint"], arguments["checkpoint"].with_name("zeroed"))
+    folder = shutil.copytree(arguments["checkpoint"], arguments["checkpoint"].with_name(part))
     tensors = load_file(folder / "model.safetensors")
     weights = (name for name in tensors if part in name and name.endswith("weight"))
     tensors |= {name: torch.zeros_like(tensors[name]) for name in weights if tensors[name].ndim > 1}
@@ -119,7 +119,7 @@ def picture(path):
 
 
 def check_activations_count(arguments, result):
-    assert fp8convert.eval(**arguments, activations=True).figures() != result.figures()
+    assert fp8convert.eval(**arguments | {"activations": None}).figures() != result.figures()
 
 
 def test_a_real_embedder_passes_and_fails_with_a_layer_damaged(tmp_path):

@@ -31,7 +31,7 @@ def converted(source, groups, folder, **more):
 @pytest.mark.parametrize("family", MIXES)
 def test_the_figures_are_those_of_the_dequantized_mix(sources, tmp_path, family):  # noqa: F811
     arguments = converted(sources[family], MIXES[family], tmp_path)
-    result = fp8convert.eval(**arguments, max_kl=0.5)
+    result = fp8convert.eval(**arguments, max_kl=0.5, activations=False)
     assert (result.ok, result.unchecked, result.warnings) == (True, (), ())
     assert result.perplexity == pytest.approx(perplexity_in_transformers(arguments), rel=1e-3)
     assert fp8convert.eval(**arguments, activations=True).activation_scales == "float"
@@ -81,7 +81,7 @@ def test_each_layers_experts_have_their_own_activations(sources, tmp_path):  # n
         (folder := tmp_path / str(len(results))).mkdir()
         arguments = converted(sources["qwen3_moe"], [*groups, {"scheme": "bf16"}], folder)
         results.append(fp8convert.eval(**arguments, activations=True))
-        assert results[-1].kl > 1.2 * fp8convert.eval(**arguments).kl
+        assert results[-1].kl > 1.2 * fp8convert.eval(**arguments, activations=False).kl
     assert [r.activation_scales for r in results] == ["nvfp4", "static", "nvfp4+static"]
     assert results[2].kl == pytest.approx(results[0].kl + results[1].kl, rel=0.1)
 

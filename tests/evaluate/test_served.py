@@ -26,7 +26,7 @@ def test_a_gpu_picks_the_arithmetic_that_the_flags_would_give(tmp_path, dst):
     source, measure = saved("qwen3", tmp_path)
     convert(source, dst)
     by_flags = {scales: measure(dst, activation_scales=scales).kl for scales in ("float", "ue8m0")}
-    by_flags[None] = measure(dst).kl
+    by_flags[None] = measure(dst, activations=False).kl
     assert len(set(by_flags.values())) == 3
     for gpu, engine, scales, precision in [
         ("H100", None, "ue8m0", "W8A8"),
@@ -53,7 +53,8 @@ def test_only_blackwell_rounds_nvfp4s_activations(tmp_path, dst):
     text = tmp_path / "text.txt"
     convert(source, dst, scheme="nvfp4", activations="static", calibration_text=text)
     hopper, blackwell = (measure(dst, gpu=gpu, max_kl=1) for gpu in ("H100", "B200"))
-    assert (hopper.precision, hopper.kl, hopper.unchecked) == ("W4A16", measure(dst).kl, ())
+    weights_only = measure(dst, activations=False).kl
+    assert (hopper.precision, hopper.kl, hopper.unchecked) == ("W4A16", weights_only, ())
     assert (blackwell.precision, blackwell.kl) == ("W4A4", measure(dst, activations=True).kl)
 
 

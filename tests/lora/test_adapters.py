@@ -98,11 +98,13 @@ def test_nothing_is_written_into_the_adapter(made, tmp_path):
     assert contents(adapter) == before
 
 
-def test_two_adapters_are_refused_and_one_merged_again_is_warned_of(made, tmp_path, dst):
+def test_two_adapters_are_refused_and_so_is_one_merged_again(made, tmp_path, dst):
     done = run("convert", made[0], dst, "--lora", made[1], "--lora", made[1])
     assert (done.returncode, "takes one adapter" in done.stderr) == (2, True)
     fp8convert.convert(made[0], dst, lora=made[1])
-    assert "added twice" in fp8convert.plan(dst, lora=made[1], requantize=True).warnings[0]
+    again, options = tmp_path / "again", {"lora": made[1], "requantize": True}
+    assert_refused(dst, again, "added twice", **options)
+    assert fp8convert.convert(dst, again, leave_out="fp8convert.json", **options).written
 
 
 def test_tokens_past_the_embedding_are_warned_of(made, tmp_path):

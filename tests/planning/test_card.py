@@ -6,7 +6,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from fp8convert import convert, dequantize
-from tests.checkpoints import contents, decoder, gaussian, save
+from tests.checkpoints import assert_refused, contents, decoder, gaussian, save
 from tests.cli.process import run
 
 CARD = """---
@@ -23,10 +23,18 @@ Their words.
 """
 
 
-def test_metadata_that_is_not_yaml_is_not_lost_in_silence(src, dst):
+def test_a_key_that_is_not_yaml_does_not_lose_the_others(src, dst):
     (src / "README.md").write_text(CARD.replace("[chat]", "[chat"))
     assert any("not valid YAML" in text for text in convert(src, dst).warnings)
-    assert "license: mit" in (dst / "README.md").read_text()
+    card = ModelCard.load(dst / "README.md")
+    assert (card.data.license, card.data.language) == ("mit", ["no", "en"])
+    assert "tags: [chat\n" in card.text
+
+
+def test_a_card_that_is_too_long_is_not_cut(src, dst):
+    (src / "README.md").write_text(CARD + "x" * 4_000_000)
+    assert_refused(src, dst, "--leave-out README.md")
+    assert convert(src, dst, leave_out="README.md").written
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,8 +39,8 @@ def changed(a, b):
 
 
 def kl_of(folder, source, **options):
-    text = {"text": GENERAL, "max_tokens": GENERAL_TOKENS}
-    return fp8convert.eval(folder, source=source, **text, **options).kl
+    text = {"text": GENERAL, "max_tokens": GENERAL_TOKENS, "activations": False}
+    return fp8convert.eval(folder, source=source, **text | options).kl
 
 
 def check_figures(result, source, **options):
@@ -230,6 +231,16 @@ def test_too_little_memory_stops_it_before_it_starts(model_of, dst, monkeypatch,
     ):
         convert(model_of("llama"), dst, calibrate=True, dry_run=dry_run)
     assert not dst.exists()
+
+
+def test_a_dry_run_asks_for_as_much_disk_as_the_run(model_of, dst, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    needs = []
+    for dry_run in True, False:
+        with pytest.raises(Fp8ConvertError, match="The output needs") as refusal:
+            convert(model_of("llama"), dst, calibrate=True, dry_run=dry_run)
+        needs.append(str(refusal.value).partition(",")[0])
+    assert needs[0] == needs[1]
 
 
 def test_a_broken_weight_is_named_and_leaves_nothing(model_of, tmp_path, dst, calibrated):

@@ -67,7 +67,7 @@ def test_eval_gives_the_kl_of_vllms_own_logits(ask, engine, smollm, tmp_path, ds
     assert len(held) == 4 * 30
 
     ours = eval(dst, source=smollm, max_tokens=TOKENS, activations=True)
-    weights_only = eval(dst, source=smollm, max_tokens=TOKENS).kl
+    weights_only = eval(dst, source=smollm, max_tokens=TOKENS, activations=False).kl
     print(f"KL: vLLM {kl:.4f}, eval {ours.kl:.4f}, without activations {weights_only:.4f}")
     assert ours.activation_scales == "static"
     assert ours.kl == pytest.approx(kl, rel=0.2)

@@ -18,13 +18,14 @@ from huggingface_hub import (
     HfApi,
     RepoFile,
     constants,
+    get_cached_repo_tree,
     get_hf_file_metadata,
     get_session,
     hf_hub_download,
     hf_hub_url,
 )
 from huggingface_hub import try_to_load_from_cache as cached_path
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
@@ -36,11 +37,19 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from fp8convert.arguments import MIB
 from fp8convert.errors import Fp8ConvertError, Stopped
 from fp8convert.messages import Note, format_size
+from fp8convert.storage.account import Part
 from fp8convert.storage.documents import CARD, CONFIG, INDEX, MANIFEST
 from fp8convert.storage.files import Files, Origin, Reader, Span
 from fp8convert.storage.hub.errors import Unreachable, reading, retried, status_of, wait_after
 from fp8convert.storage.local import FileReader, LocalFiles
-from fp8convert.storage.side_files import is_weights
+from fp8convert.storage.side_files import (
+    QUANTIZATION_FILES,
+    TOKENIZER,
+    affects_loading,
+    has_tokenizer,
+    is_in_folder_of_copies,
+    is_weights,
+)
 from fp8convert.storage.tensors import Tensor
 
 
@@ -194,10 +203,24 @@ def open_hub(repo: str, revision: str | None, download: bool) -> Files:
     files = LocalFiles(Path(config).parent)
     text = (
         f"The Hub {state}, so {repo} is read from the cache, at commit "
-        f"{Path(config).parent.name}. Side files that are not cached are not in the output."
+        f"{Path(config).parent.name}. Files that are not cached, such as a licence, are not read."
     )
     files.notes = (Note(text, warning=True),)
+    why = f"it is not in the Hub cache, and the Hub {state}"
+    step = f"Run `hf download {repo}` when the Hub can be reached."
+    uncached = _uncached(repo, Path(config).parent.name, files.sizes)
+    files.account = tuple(Part(repo, "file", name, "stops", why, step) for name in uncached)
     return files
+
+
+def _uncached(repo: str, commit: str, cached: Collection[str]) -> list[str]:
+    """Return the side files that loaders read, and that the cache lacks."""
+    try:
+        names = [file.path for file in get_cached_repo_tree(repo, revision=commit)]
+    except CachedRepoTreeNotFoundError:  # loading the model alone leaves no list, and no tokenizer
+        return [] if has_tokenizer(cached) or "preprocessor_config.json" in cached else [TOKENIZER]
+    loaded = (name for name in names if affects_loading(name) and not is_in_folder_of_copies(name))
+    return [name for name in loaded if name not in cached and name not in QUANTIZATION_FILES]
 
 
 def _commit_of(repo: str, revision: str | None) -> str:
@@ -322,7 +345,7 @@ class HubFiles(Files):
         if not self._download:
             return
         # Download the whole model, shards last: offline, a missing shard is noticed, while a
-        # missing tokenizer is not.
+        # missing side file may not be.
         wanted = sorted({*names, CARD, CONFIG, INDEX, MANIFEST} & self.sizes.keys(), key=is_weights)
         missing = [name for name in wanted if not self._in_snapshot(name)]
         needed = sum(self.sizes[name] for name in missing if not self._cached(name))

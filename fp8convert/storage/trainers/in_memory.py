@@ -56,12 +56,14 @@ def with_saved_names(
         return tensors, []
     model = empty_model(config)
     if not hasattr(model, "all_tied_weights_keys"):
-        text = (
-            f"A trainer saves {family} under other names than engines load, and without a "
-            f"transformers 5 that builds its config, those of {label} stay as they are. Install "
-            "the `eval` extra, or check the output with `fp8convert verify --load ENGINE`."
+        if "auto_map" in config:
+            text = f"The names in {label} stay as they are, since the model has its own code."
+            return tensors, [Note(text)]
+        raise Fp8ConvertError(
+            f"A trainer saves {family} under other names than engines load, and no transformers 5 "
+            f"here builds the model of {label} to translate them. Install the `eval` extra and "
+            "check the config's `architectures`, or save it as safetensors with save_pretrained()."
         )
-        return tensors, [Note(text, warning=True)]
     memory = model.state_dict()
     saved = as_saved(model, memory)
     if (saved.keys() - memory.keys()) & tensors.keys():

@@ -1,6 +1,8 @@
 import time
+from functools import partial
 
 import pytest
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 
 from fp8convert import convert
 from tests.checkpoints import DOWN, UP, contents, decoder, gaussian, save
@@ -140,6 +142,23 @@ def test_download_fills_the_cache_for_a_second_run_and_an_offline_one(hub, repo,
 
     cached_weights(tmp_path)[0].unlink()
     assert "lacks" in command("convert", REPO, tmp_path / "partial", HF_HUB_OFFLINE="1")["error"]
+
+
+def test_a_cache_that_lacks_what_loaders_read_stops_the_run(hub, src, command, tmp_path, dst):
+    (src / "chat_template.jinja").write_text("{{ messages }}")
+    commit, cache = hub.add(REPO, src).branches["main"], tmp_path / "hf"
+    command("convert", REPO, tmp_path / "first", "--download")
+    next(cache.rglob("chat_template.jinja")).unlink()
+    next(cache.rglob("tokenizer.json")).unlink()
+    offline = partial(command, "convert", REPO, dst, HF_HUB_OFFLINE="1")
+    assert "add --leave-out tokenizer.json." in offline()["error"]
+
+    # The client's own downloads leave a list of the repo's files.
+    entries = {path.name: TreeCacheEntry(size=1, blob_id="0") for path in src.iterdir()}
+    write_tree_cache(str(next(cache.rglob("snapshots")).parent), commit, entries)
+    flags = ["--leave-out", "tokenizer.json"]
+    assert "add --leave-out chat_template.jinja." in offline(*flags)["error"]
+    assert offline(*flags, "--leave-out", "chat_template.jinja")["written"]
 
 
 def test_a_new_commit_is_read_through_a_fault_and_leaves_the_cache_useful(

@@ -68,7 +68,15 @@ def test_files_that_the_conversion_did_not_write_are_named(hub, command, src, ds
     assert {"LICENSE", *names} <= hub.repos[TARGET].files().keys()
 
 
-def test_old_files_that_would_load_are_deleted_if_ours_and_else_named(hub, command, fp8, tmp_path):
+def test_a_public_repo_gets_no_such_file_unasked(earlier, command, fp8):
+    (fp8 / "notes.txt").write_text("mine")
+    assert "confirm that with --public" in command("upload", fp8, TARGET)["error"]
+    assert len(earlier.commits) == 1
+
+
+def test_old_files_that_would_load_are_deleted_if_ours_and_else_stop_it(
+    hub, command, fp8, tmp_path
+):
     ours = ["additional_chat_templates/tools.jinja", "chat_template.jinja", "merges.txt"]
     theirs = ["adapter_config.json", "generation_config.json", "hf_quant_config.json"]
     old = save(tmp_path / "old", decoder(seed=50), shards=3)
@@ -78,18 +86,21 @@ def test_old_files_that_would_load_are_deleted_if_ours_and_else_named(hub, comma
     convert(old, tmp_path / "old-fp8")
     repo = hub.add(TARGET, tmp_path / "old-fp8")
     repo.files().update(dict.fromkeys([*theirs, "scores.txt"], b"{}"))
-    result = command("upload", fp8, TARGET)
+    assert "with --replace" in command("upload", fp8, TARGET)["error"]
+    assert len(repo.commits) == 1
+    result = command("upload", fp8, TARGET, "--replace")
     assert result["deleted"] == ours
     assert repo.files().keys() == {*files_of(fp8), *theirs, "LICENSE", "scores.txt"}
     (warning,) = result["warnings"]
     assert f"how this model loads: {', '.join(theirs)}." in warning
 
 
-def test_a_gated_source_in_a_public_repo_without_a_gate_is_warned_of(hub, command, src, dst):
+def test_a_gated_source_in_a_public_repo_without_a_gate_needs_the_flag(hub, command, src, dst):
     hub.add(REPO, src, gated=True, admitted=True)
     result = command("convert", REPO, dst, "--upload", TARGET, "--public")["upload"]
     (warning,) = result["warnings"]
     assert "org/model, is gated, but org/fp8 is public and not gated" in warning
+    assert "confirm that with --public" in command("upload", dst, TARGET)["error"]
     hub.repos[TARGET].gated = hub.repos[TARGET].admitted = True
     assert command("upload", dst, TARGET)["warnings"] == []
 

@@ -320,3 +320,10 @@ def test_fp8_in_a_pickle_is_a_source_but_no_valid_checkpoint(src, dst, expected,
     assert (
         output_of(src, dst, requantize=True)["model.safetensors"] == expected["model.safetensors"]
     )
+
+
+def test_names_that_no_transformers_can_translate_stop_the_run(tmp_path, dst, monkeypatch):
+    (model := tiny_model("gemma3")).config.save_pretrained(folder := tmp_path / "model")
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert_refused(folder, dst, "Install the `eval` extra")
