@@ -11,6 +11,7 @@ from torch.nn import functional
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.storage.documents import MAX_DOCUMENT_BYTES, Document
 from fp8convert.storage.files import Files
+from fp8convert.storage.side_files import optional_document
 
 MODULES = "modules.json"
 Step = Callable[[torch.Tensor], torch.Tensor]
@@ -24,10 +25,6 @@ _POOLINGS: dict[str, tuple[str, Step]] = {
     "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda rows: rows.sum(0) / len(rows) ** 0.5),
     "lasttoken": ("lasttoken", lambda rows: rows[-1]),
 }
-
-
-def optional(files: Files, name: str) -> Document:
-    return files.document(name) if name in files.sizes else {}
 
 
 def modules_of(files: Files) -> list[tuple[str, str]]:
@@ -57,7 +54,7 @@ def _not_run(files: Files, what: str) -> Fp8ConvertError:
 
 def prompts_of(files: Files) -> tuple[str, str]:
     """Return what goes before a query, and before a document."""
-    config = optional(files, "config_sentence_transformers.json")
+    config = optional_document(files, "config_sentence_transformers.json")
     prompts = config.get("prompts") or {}
     usual = prompts.get(config.get("default_prompt_name")) or ""
     of_documents = filter(None, map(prompts.get, ("document", "passage", "corpus")))

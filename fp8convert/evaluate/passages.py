@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8convert.errors import Fp8ConvertError
-from fp8convert.evaluate.embedders import optional, prompts_of
+from fp8convert.evaluate.embedders import prompts_of
 from fp8convert.evaluate.memory import tokens_at_once
 from fp8convert.evaluate.models import Model, failures_of
 from fp8convert.evaluate.records import Chat, Query
@@ -16,6 +16,7 @@ from fp8convert.evaluate.texts import Text, whole_characters
 from fp8convert.evaluate.windows import LONGEST_TOKEN, WINDOW, batches, notes_on, tokenizer_of
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.messages import Note, Progress, counted
+from fp8convert.storage.side_files import optional_document
 
 _QUERY_CHARACTERS, _CANDIDATES = 50, 4
 _QUERY_ROLE = re.compile(r"""["']query["']""")
@@ -32,7 +33,7 @@ class Passages:
         """Take as many passages as fit into `most` tokens."""
         self._tokenizer = tokenizer_of(model.files)
         self._kind, self._unused, self._prompts = kind, dict[str, None](), prompts_of(model.files)
-        self._settings = optional(model.files, "sentence_bert_config.json")
+        self._settings = optional_document(model.files, "sentence_bert_config.json")
         limits = (
             self._settings.get("max_seq_length") or self._tokenizer.model_max_length,
             model.config.get("max_position_embeddings"),

@@ -11,7 +11,7 @@ from torch.nn import functional
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate import agreement, scoring, windows
 from fp8convert.evaluate.agreement import Figures
-from fp8convert.evaluate.embedders import MODULES, Pooler, modules_of, optional
+from fp8convert.evaluate.embedders import MODULES, Pooler, modules_of
 from fp8convert.evaluate.kinds import Kind
 from fp8convert.evaluate.media import Media, decoded, medium_of
 from fp8convert.evaluate.models import Model, Product, failures_of
@@ -19,7 +19,7 @@ from fp8convert.evaluate.passages import Passages
 from fp8convert.evaluate.texts import Text
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.messages import Progress
-from fp8convert.storage.side_files import GENERATION_CONFIG
+from fp8convert.storage.side_files import GENERATION_CONFIG, optional_document
 
 Side = tuple[Model, Product]
 Sides = tuple[Side, Side]  # the source first
@@ -157,7 +157,7 @@ class _OnPassages(Task):
     ) -> torch.Tensor:
         """A decoder's score for a pair is its logit for one answer, less that for another."""
         files = self.job.source.files
-        answers = optional(files, f"{dict(modules_of(files))['LogitScore']}/config.json")
+        answers = optional_document(files, f"{dict(modules_of(files))['LogitScore']}/config.json")
         last = model.hidden(ids, product)[torch.arange(len(ids)), lengths - 1]
         logits, no = model.logits(last, product).cpu(), answers.get("false_token_id")
         return logits[:, [answers["true_token_id"]]] - (0 if no is None else logits[:, [no]])
@@ -241,7 +241,9 @@ class _OnMedia(Task):
 def _answer(sides: Sides, batch: Any, most: int) -> torch.Tensor:
     """Have the source answer, and return the `divergence` of the sides at each of its tokens."""
     source = sides[0][0]
-    ids = source.generate(batch, optional(source.checkpoint.files, GENERATION_CONFIG), most)
+    ids = source.generate(
+        batch, optional_document(source.checkpoint.files, GENERATION_CONFIG), most
+    )
     if source.network.config.is_encoder_decoder:
         ends = source.network.generation_config.eos_token_id
         is_end = torch.isin(ids[:, 1:], torch.tensor(-1 if ends is None else ends)).int()

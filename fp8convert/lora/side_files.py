@@ -17,6 +17,7 @@ from fp8convert.storage.side_files import (
     TOKENIZER_CONFIG,
     has_tokenizer,
     is_of_tokenizer,
+    optional_document,
 )
 
 SPECIAL_TOKENS = "special_tokens_map.json"
@@ -35,18 +36,14 @@ def adapters_template(files: Files) -> str | None:
         return None
     if JINJA in files.sizes:
         return files.head(JINJA, files.sizes[JINJA]).decode(errors="replace")
-    template = _document(files, TOKENIZER_CONFIG).get("chat_template")
+    template = optional_document(files, TOKENIZER_CONFIG).get("chat_template")
     return template if isinstance(template, str) else None
-
-
-def _document(files: Files, name: str) -> Document:
-    return files.document(name) if name in files.sizes else {}
 
 
 def _added_tokens(files: Files) -> set[str]:
     entries: list[object] = []
     for name, key in (TOKENIZER, "added_tokens"), (TOKENIZER_CONFIG, "added_tokens_decoder"):
-        match _document(files, name).get(key):
+        match optional_document(files, name).get(key):
             case list(listed):
                 entries += listed
             case dict(by_id):
@@ -122,7 +119,7 @@ class SideFiles:
 
     def _keep_template(self) -> None:
         """The adapter's tokenizer has no template, so it gets the base's if it has the tokens."""
-        inside = _document(self._base, TOKENIZER_CONFIG).get("chat_template")
+        inside = optional_document(self._base, TOKENIZER_CONFIG).get("chat_template")
         names = filter(TEMPLATE.fullmatch, self.owners)
         texts = [self._base.head(name, self._base.sizes[name]) for name in names]
         if not (inside or texts):

@@ -8,10 +8,9 @@ Until then no loader finds a model there, and an output that is being replaced s
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from itertools import takewhile
 from pathlib import Path
 
 from fp8convert.arguments import PathLike, output_path
@@ -27,9 +26,9 @@ from fp8convert.output.existing import (
     digest_of,
     read_record,
 )
-from fp8convert.output.guards import check_place, check_room, commit_lock, folder_lock
+from fp8convert.output.guards import check_place, check_room, claimed, commit_lock
 from fp8convert.output.ranks import Rank, RankMark, parse_rank
-from fp8convert.output.staging import ExistingFiles, Staging, remove_files, remove_if_empty
+from fp8convert.output.staging import ExistingFiles, Staging, remove_files
 from fp8convert.planning.layout import Plan, gets_digest, render_manifest
 from fp8convert.quant.devices import NO_CPU_KERNEL, ONLY_DEVICE, Device, parse_device
 from fp8convert.storage.documents import CARD, MANIFEST, STAGING, render_document
@@ -126,10 +125,7 @@ class _FolderWriter:
 
     def run(self) -> Outcome:
         path, accepted = self._path, False
-        missing = list(takewhile(lambda folder: not folder.exists(), (path, *path.parents)))
-        path.mkdir(parents=True, exist_ok=True)
-        with folder_lock(path, self._shared), ExitStack() as stack:
-            stack.callback(remove_if_empty, [] if self._shared else missing)
+        with claimed(path, self._shared) as missing:
             try:
                 with commit_lock(path, needed=self._shared):
                     existing = self._inspect()

@@ -9,17 +9,24 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from fp8convert.errors import Fp8ConvertError, shortage
 from fp8convert.messages import format_size
+from fp8convert.output.staging import remove_if_empty
 
 LOCK_FILE = ".fp8convert-lock"
 
 
 @contextmanager
-def folder_lock(folder: Path, shared: bool) -> Iterator[None]:
-    """Lock the folder, or fail if another run has it. Without locks, two runs only repeat work."""
+def claimed(folder: Path, shared: bool) -> Iterator[list[Path]]:
+    """Make the folder and lock it. Yield the new folders, which go again if they stay empty.
+
+    Without locks, two runs only repeat work.
+    """
+    missing = list(takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
+    folder.mkdir(parents=True, exist_ok=True)
     fd = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -31,7 +38,10 @@ def folder_lock(folder: Path, shared: bool) -> Iterator[None]:
         except OSError:
             pass
         refuse_links(folder / LOCK_FILE)
-        yield
+        try:
+            yield missing
+        finally:
+            remove_if_empty([] if shared else missing)
     finally:
         os.close(fd)
 

@@ -9,7 +9,7 @@ import shutil
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from pathlib import Path
 from threading import Event
 
@@ -17,7 +17,7 @@ from fp8convert.errors import BadSource, explained
 from fp8convert.model.weights import Weight, WeightData, read_weight
 from fp8convert.output.commit import RunOptions
 from fp8convert.output.existing import RECORD, ROUNDED, ExistingOutput, build_record
-from fp8convert.output.guards import check_place, check_room, folder_lock
+from fp8convert.output.guards import check_place, check_room, claimed
 from fp8convert.output.staging import Staging, remove_if_empty
 from fp8convert.planning.layout import Plan
 from fp8convert.storage.documents import STAGING, render_document
@@ -104,10 +104,8 @@ def rounded_files(
     folder = Staging.folder_for(hidden / ROUNDED, record | {"made": made})
     with explained(f"write to {path}"), ExitStack() as stack:
         check_place(path, files.places(plan.source_files))
-        missing = list(takewhile(lambda folder: not folder.exists(), (path, *path.parents)))
-        path.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(folder_lock(path, shared=False))
-        stack.callback(remove_if_empty, [folder, folder.parent, hidden, *missing])
+        stack.enter_context(claimed(path, shared=False))
+        stack.callback(remove_if_empty, [folder, folder.parent, hidden])
         existing = ExistingOutput.for_run(path, plan, files, options.overwrite)
         if not options.overwrite:
             existing.refuse_other_run(record, before_calibration=True)

@@ -6,6 +6,7 @@ found by their values, which needs no knowledge of the family.
 
 import math
 from collections.abc import Iterable, Iterator
+from threading import Event
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +20,15 @@ from fp8convert.quant.devices import open_cpu
 from fp8convert.quant.dtypes import Dtype
 from fp8convert.quant.schemes import TENSOR
 from fp8convert.storage.files import Files
+from fp8convert.stream.buffers import Workspace
 from fp8convert.stream.jobs import Job, OutputFile
-from fp8convert.stream.recode import check_finite, floats_of, peak_of, recode, round_to_bf16
+from fp8convert.stream.recode import (
+    check_finite,
+    floats_of,
+    in_dtype,
+    peak_of,
+    recode,
+)
 
 _HASHED_AT_ONCE = 1 << 18
 
@@ -117,10 +125,7 @@ class Products:
 
     def _read(self, weight: Weight, dtype: Dtype) -> WeightData:
         data = read_weight(self._files, weight)
-        if data.values.itemsize <= dtype.bits.itemsize:
-            return data
-        round_to_bf16(data.values, rounded := np.empty(data.values.shape, dtype.bits))
-        return data._replace(values=rounded)
+        return in_dtype(data, dtype, Workspace(self._cpu, data.values.nbytes // 2, Event()))
 
 
 def _hashes(matrix: Tensor) -> Tensor:

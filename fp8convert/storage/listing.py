@@ -22,6 +22,7 @@ from fp8convert.storage.side_files import (
     has_size_of,
     is_clutter,
     is_weights,
+    optional_document,
     placeholders,
 )
 from fp8convert.storage.tensors import Tensor
@@ -91,7 +92,7 @@ class Listing:
 
 def read_listing(files: Files, leave_out: Sequence[str] = ()) -> Listing:
     """`leave_out` has globs of tensors to read it without."""
-    config = files.document(CONFIG) if CONFIG in files.sizes else {}
+    config = optional_document(files, CONFIG)
     entry = entry_file(files, config)
     index = files.document(entry) if entry and entry.endswith(".json") else None
     if entry and index is not None:

@@ -95,6 +95,10 @@ class BadFile(NamedTuple):
     needed: bool  # the model does not load without the file
 
 
+def optional_document(files: Files, name: str) -> Document:
+    return files.document(name) if name in files.sizes else {}
+
+
 def is_clutter(name: str) -> bool:
     """Return whether to skip a file or folder silently. Hidden ones may hold secrets."""
     return bool(_CLUTTER.fullmatch(name))

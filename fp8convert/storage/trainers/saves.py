@@ -9,7 +9,7 @@ from fp8convert.storage.documents import CONFIG, INDEX, Document
 from fp8convert.storage.files import Files
 from fp8convert.storage.listing import ADAPTERS, SHARD, SINGLE_SHARD, check_count, named_weights
 from fp8convert.storage.overlay import Overlay
-from fp8convert.storage.side_files import is_weights
+from fp8convert.storage.side_files import is_weights, optional_document
 from fp8convert.storage.trainers import distcp, pytorch, rank_safetensors, ranks
 from fp8convert.storage.trainers.names import MEGATRON, ModelFinder
 from fp8convert.storage.trainers.pieces import Key, Pieced, Unread, is_dense
@@ -43,7 +43,7 @@ def open_save(
     nested = CONFIG not in files.sizes and _VERL_CONFIG + CONFIG in files.sizes
     folder = _VERL_CONFIG if nested else ""
     holder, name = (configured, CONFIG) if configured else (files, folder + CONFIG)
-    config = holder.document(name) if name in holder.sizes else {}
+    config = optional_document(holder, name)
     unread: Unread = {}
     if not (save := _read(files, config, unread)):
         return files
