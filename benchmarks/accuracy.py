@@ -43,7 +43,9 @@ def _scales_rows(settings: Settings) -> Iterator[list[str]]:
     for recipe in "ue8m0", "float":
         fp8convert.convert(model, out, recipe=recipe, overwrite=True)
         for scales in None, "float", "ue8m0":
-            result = fp8convert.eval(out, source=model, activation_scales=scales)
+            result = fp8convert.eval(
+                out, source=model, activations=bool(scales), activation_scales=scales
+            )
             yield [f"`{recipe}`", f"FP8, `{scales}`" if scales else "left out", *figures(result)]
     fp8convert.convert(out, again, requantize=True, overwrite=True)
     result = fp8convert.eval(again, source=model, activation_scales="ue8m0")
@@ -54,7 +56,11 @@ def _rows(settings: Settings) -> Iterator[list[str]]:
     model, out = real_model(), settings.scratch / "out"
     for recipe, block in CASES:
         fp8convert.convert(model, out, recipe=recipe, block=block, overwrite=True)
-        yield [f"`{recipe}`", block, *figures(fp8convert.eval(out, source=model))]
+        yield [
+            f"`{recipe}`",
+            block,
+            *figures(fp8convert.eval(out, source=model, activations=False)),
+        ]
 
 
 def _fp4_rows(settings: Settings) -> Iterator[list[str]]:
@@ -67,4 +73,8 @@ def _fp4_rows(settings: Settings) -> Iterator[list[str]]:
         fp8convert.dequantize(out, back, overwrite=True)
         ours = load_file(back / "model.safetensors")
         error = sum((ours[name].double() - source[name]).square().sum() for name in names)
-        yield [f"`{recipe}`", f"{error / norm:.5f}", *figures(fp8convert.eval(out, source=model))]
+        yield [
+            f"`{recipe}`",
+            f"{error / norm:.5f}",
+            *figures(fp8convert.eval(out, source=model, activations=False)),
+        ]

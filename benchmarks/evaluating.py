@@ -54,7 +54,17 @@ def _large(settings: Settings) -> list[list[str]]:
     _write_runnable(base, text)
     fp8convert.convert(base, out, overwrite=True)
     fp8convert.dequantize(out, back, overwrite=True)
-    ours = [*FP8CONVERT, "eval", out, "--source", base, "--text", text, "--json"]
+    ours = [
+        *FP8CONVERT,
+        "eval",
+        out,
+        "--source",
+        base,
+        "--text",
+        text,
+        "--no-activations",
+        "--json",
+    ]
     whole = [sys.executable, rivals.HERE / "scripts.py", "whole", base, back, text]
     rows = []
     # Linux counts all private writable memory against this limit, touched or not.

@@ -64,7 +64,7 @@ def _rows(name: str, media: dict[str, str]) -> Iterator[list[str]]:
         for zeroed in "nothing", f"`*{part}*`":
             if zeroed != "nothing":
                 _zero(out, part)
-            result = fp8convert.eval(out, source=source, **options)
+            result = fp8convert.eval(out, source=source, activations=False, **options)
             figures = "; ".join(f"{key} {text}" for key, text in result.figures().items())
             (limit,) = result.thresholds
             yield [

@@ -12,7 +12,7 @@ _GENERATED = re.compile(r"(?<=<!-- python -m tools\.options -->\n).*?(?=<!-- end
 
 
 def _item(key: str, flag: Flag) -> str:
-    usage = " ".join(filter(None, [", ".join(spellings(key)), flag.metavar]))
+    usage = " ".join(filter(None, [", ".join(spellings(key, flag)), flag.metavar]))
     return f"- `{usage}`: {flag.help}"
 
 
@@ -28,11 +28,11 @@ def _paragraphs() -> Iterator[str]:
                 arguments.append(str(flag.metavar))
                 continue
             if flag.default is ...:
-                required.append(f"{spellings(key)[0]} {flag.metavar}")
+                required.append(f"{spellings(key, flag)[0]} {flag.metavar}")
             if (owner := owners.setdefault(_item(key, flag), name)) == name:
                 items.append(_item(key, flag))
             else:
-                shared[owner].append(f"`{spellings(key)[0]}`")
+                shared[owner].append(f"`{spellings(key, flag)[0]}`")
         items += [f"- As in `{owner}`: {', '.join(flags)}." for owner, flags in shared.items()]
         yield f"### `{' '.join([name, *arguments, *required])}`"
         yield COMMANDS[name].help

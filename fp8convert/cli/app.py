@@ -148,7 +148,7 @@ _SRC = {"src": _argument("SRC", _PLACES)}
 _DST = {"dst": _argument("DST", "A new or empty folder.")}
 _CHECKPOINT = {"checkpoint": _argument("DIR", "The quantized model: a folder, a file or a Hub id.")}
 _SOURCE = {"source": _value("SRC", "The model that the weights were converted from.", _CHECKED)}
-_PUBLIC = {"public": _switch("Make a new repo public.", _HUB)}
+_PUBLIC = {"public": _switch("Make a new repo public, or confirm what a public one gets.", _HUB)}
 _STRICT = {"strict": _switch("Fail on warnings, and on what was not checked.")}
 _CALIBRATED = {"calibrated": _switch(
     "Another tool calibrated the weights: use a looser bound.", _CHECKED
@@ -254,7 +254,10 @@ COMMANDS = {
             "gpu": _value("NAME", "Round all that the engine rounds on this GPU."),
             "engine": _value("NAME", "The engine that serves it.", _SERVED, "vllm"),
             "kv_cache": _switch("Round the KV cache to FP8 too.", _SERVED),
-            "activations": _switch("Quantize activations as the config asks, on any GPU.", _SERVED),
+            "activations": Flag(
+                None, "Quantize them as the config asks, the default, or leave them out.",
+                _SERVED, bool,
+            ),
             **_ACTIVATION_SCALES,
             "update_card": _switch("Add the figures to the model's README.md."),
             "max_kl": _value("X", "Fail above this KL divergence.", kind=float),
@@ -279,7 +282,7 @@ COMMANDS = {
             "dry_run": _switch("Say what would happen, and create nothing."),
             "revision": _value("BRANCH", "Commit to this branch.", _HUB, "main"),
             "create_pr": _switch("Open a pull request.", _HUB),
-            "replace": _switch("Allow replacing a model that is not FP8.", _HUB),
+            "replace": _switch("Replace a model that is not FP8, or leave its side files.", _HUB),
         }),
     ),
     "recipes": Subcommand(_LOOK_UP, "List the recipes: each tool's arithmetic, by its name.", {}),
@@ -289,7 +292,9 @@ COMMANDS = {
 _WITHOUT_PROGRESS = ("plan", "recipes", "doctor")
 
 
-def spellings(key: str) -> list[str]:
+def spellings(key: str, flag: Flag) -> list[str]:
+    if flag.kind is bool and flag.default is None:  # it is neither on nor off until it is given
+        return [f"--{key}/--no-{key}"]
     return [f"--{key.replace('_', '-')}", *(["-q"] if key == "quiet" else [])]
 
 
@@ -300,7 +305,7 @@ def _parameter(key: str, flag: Flag) -> Parameter:
     else:  # unless it is named, a switch also gets a `--no-` form
         values = completer(key) if flag.metavar else None
         info = typer.Option(
-            *spellings(key), **declared, rich_help_panel=flag.group, autocompletion=values
+            *spellings(key, flag), **declared, rich_help_panel=flag.group, autocompletion=values
         )
     default = Parameter.empty if flag.default is ... else flag.default
     return Parameter(
