@@ -9,7 +9,7 @@ from benchmarks.measure import INCOMPLETE, Settings
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("suites", nargs="+", choices=("cpu", "gpu", *CPU, *GPU, *LONG))
-parser.add_argument("--scratch", help="a folder on the disk to measure, with 25 GB free")
+parser.add_argument("--scratch", help="a folder on the disk to measure, with twice the memory free")
 parser.add_argument("--peer-python", help="a Python that has llm-compressor")
 parser.add_argument("--baseline-python", help="a Python that has another release, for `tensors`")
 parser.add_argument("--rounds", type=int, default=5, help="for whole commands")

@@ -9,7 +9,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks import inputs, rivals
-from benchmarks.commands import MODELS, seconds_from
+from benchmarks.commands import REAL, seconds_from
 from benchmarks.cpu_kernel import STRIPS, TENSOR, allocate, memcpy_of, times_of, weights_of
 from benchmarks.measure import Command, Settings, in_turns, peak_mib, ratio
 from fp8convert.quant.cpu import CpuBackend, runnable_versions
@@ -48,17 +48,15 @@ def _commands(settings: Settings) -> Iterator[list[str]]:
     def timed(command: Command) -> float:
         return seconds_from("warm", model, command, out)
 
-    for title, make in MODELS.items():
-        make(model)
+    for title, key in REAL.items():
+        shutil.copytree(inputs.real_model(key), model)
         os.sync()
         for scheme in "nvfp4", "mxfp4":
             commands = {"ours": rivals.ours_in(scheme, *folders), "copy": rivals.copy(*folders)}
             times = in_turns({n: partial(timed, c) for n, c in commands.items()}, settings.rounds)
             ours, against_peer = median(times["ours"]), ""
-            if python := settings.peer_python:
-                peer = rivals.llm_compressor(*folders, python, f"{scheme.upper()}A16")
-                if title == next(iter(MODELS)):  # loads its libraries
-                    timed(peer)
+            if (python := settings.peer_python) and (key, scheme) == ("1.7b", "nvfp4"):  # minutes
+                peer = rivals.llm_compressor(*folders, python, "NVFP4A16")
                 against_peer = f"{timed(peer) / ours:.1f}"
             figures = f"{ours:.2f}", ratio(times["ours"], times["copy"]), against_peer
             yield [title, f"`{scheme}`", *figures, f"{peak_mib(commands['ours'], out):.0f}"]

@@ -21,10 +21,10 @@ def copy(model: Path, out: Path) -> Command:
     return ["cp", "-r", "--reflink=never", model, out]
 
 
-def bare_io(model: Path, out: Path) -> Command:
+def bare_io(model: Path, out: Path, way: str = "buffered") -> Command:
     planned = plan(model, block="128")
     share = planned.output_bytes / planned.source_bytes
-    return [sys.executable, "-S", HERE / "bare_io.py", model, out, str(share)]
+    return [sys.executable, "-S", HERE / "bare_io.py", model, out, str(share), way]
 
 
 def usual_script(model: Path, out: Path, way: str = "eager", device: str = "cpu") -> Command:

@@ -69,7 +69,7 @@ class Backend(ABC):
 
     name: str  # cpu, cuda or reference
     detail: str  # the instruction set or the card
-    strip_bytes: int = 3 << 19  # the fastest size for one call: weights, codes and scales
+    strip_bytes: int = 3 << 20  # of weights, codes and scales; below it, Python's share grows
 
     def allocate(self, size: int) -> Bytes:
         """Allocate the memory that is fastest for this back end. It outlasts `close`."""

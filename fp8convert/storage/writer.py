@@ -5,7 +5,7 @@ import errno
 import os
 import stat
 import threading
-from collections import Counter
+from collections import Counter, deque
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -15,13 +15,15 @@ from fp8convert.errors import Fp8ConvertError, explain, explained
 from fp8convert.storage.files import Sink
 from fp8convert.storage.local import FileReader
 
-# Two hints that Python does not offer. Only Linux has them, and nothing depends on their success.
+# Two calls that Python does not offer. Only Linux has them, and they only make writing faster.
 # posix_fallocate would not do: where a file system lacks it, glibc writes to every block instead.
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 _fallocate = getattr(_libc, "fallocate", None)
 _sync_file_range = getattr(_libc, "sync_file_range", None)
-_SYNC_FILE_RANGE_WRITE = 2
+_START, _START_AND_WAIT = 2, 7  # its flags
+_NOT_OFFERED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.ESPIPE)
 _WRITEBACK_BYTES = 8 << 20
+_MOST_ON_THE_WAY = 8  # windows of one file
 _LARGEST_GATHERED, _MOST_GATHERED = 1 << 12, 1 << 18  # bytes, outside the memory budget
 
 
@@ -46,6 +48,7 @@ class Writer:
         self._partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
         self._action = f"write {path}"
         self._filled, self._lock = Counter[int](), threading.Lock()  # bytes in each window
+        self._on_the_way = deque[int]()  # the windows that were sent to the disk
         with explained(self._action):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._fd = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
@@ -57,24 +60,41 @@ class Writer:
         try:
             while done < len(data):
                 done += os.pwrite(self._fd, data[done:], offset + done)
+            self._write_back(offset, offset + done)
         except OSError as error:
             raise explain(self._action, error) from error
-        self._start_writeback(offset, offset + done)
 
-    def _start_writeback(self, start: int, end: int) -> None:
+    def _write_back(self, start: int, end: int) -> None:
         """Send each window of the file to the disk once it is full, to overlap with the conversion.
 
         Sending each strip is slower: the requests are small, and a page that two strips share is
-        written twice.
+        written twice. A window that has arrived leaves the page cache, so the next ones get its
+        pages. Finding fresh ones costs more than the arithmetic, and pushes out the source.
         """
         size = _WRITEBACK_BYTES
         for window in range(start - start % size, end, size):
             with self._lock:
                 self._filled[window] += min(end, window + size) - max(start, window)
-                full = self._filled[window] == size
-            if full and _sync_file_range:
-                span = ctypes.c_int64(window), ctypes.c_int64(size)
-                _sync_file_range(self._fd, *span, _SYNC_FILE_RANGE_WRITE)
+                if self._filled[window] != size:
+                    continue
+                self._on_the_way.append(window)
+                is_ahead = len(self._on_the_way) > _MOST_ON_THE_WAY
+                oldest = self._on_the_way.popleft() if is_ahead else None
+            self._sync(window, _START)
+            if oldest is not None and self._sync(oldest, _START_AND_WAIT):
+                with suppress(OSError):
+                    os.posix_fadvise(self._fd, oldest, size, os.POSIX_FADV_DONTNEED)
+
+    def _sync(self, window: int, flags: int) -> bool:
+        """Return False if the system cannot. An error that this reports, `fsync` would not."""
+        span = ctypes.c_int64(window), ctypes.c_int64(_WRITEBACK_BYTES)
+        if not _sync_file_range:
+            return False
+        if not _sync_file_range(self._fd, *span, flags):
+            return True
+        if (number := ctypes.get_errno()) not in _NOT_OFFERED:
+            raise OSError(number, os.strerror(number))
+        return False
 
     def set_mode(self, mode: int) -> None:
         os.fchmod(self._fd, mode)

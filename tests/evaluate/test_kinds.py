@@ -454,11 +454,11 @@ def test_reports_have_the_figures_and_replace_only_their_own_kind(reranker, tmp_
             fp8convert.eval(**arguments, text=text, **report)
 
 
-def test_a_lost_layer_fails_a_reranker_whose_figures_would_pass(reranker, tmp_path):
+def test_a_lost_layer_fails_a_reranker_whose_figures_would_pass(tmp_path):
+    model = built("BertForSequenceClassification", **SIZES, num_labels=1)
     text = lines(tmp_path, {"query": "Ice?", "documents": PASSAGES})
-    damaged = zeroed(next(part for part in reranker if isinstance(part, dict)), "self.value")
+    damaged = zeroed(prepared(tmp_path, model), "self.value")
     result = fp8convert.eval(**damaged, text=text, max_kl=9, min_agreement=0)
-    shutil.rmtree(damaged["checkpoint"])
     assert "off the source's" in result.failures[0]
 
 
