@@ -147,7 +147,7 @@ def test_mixed_output_is_checked_reproduced_and_streamed(moe, options, tmp_path,
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])
 def test_no_byte_depends_on_the_device_the_memory_or_the_ranks(tmp_path, dst, scheme):
     """`save` deals tensors out in turn, so fused siblings lie in different shards."""
-    tensors = decoder(hidden=64, inner=300_000 // 32 * 32, layers=1)
+    tensors = decoder(hidden=32, inner=300_000 // 32 * 32, layers=1)
     tensors[UP], tensors[DOWN] = tensors[UP].float() * 3, tensors[DOWN].half()
     src = save(tmp_path / "src", tensors, shards=3)
     first = convert(src, dst, scheme=scheme)

@@ -66,7 +66,7 @@ def test_any_scheme_goes_to_any_other_with_its_codes_kept_or_as_the_reference_gi
     tmp_path, dst, of, to, recipe
 ):
     tensors = decoder(layers=1)
-    tensors[DOWN] = gaussian(1300, 1100)  # ragged, and in several strips
+    tensors[DOWN] = gaussian(1300, 450)  # ragged, and in several strips
     src = save(tmp_path / "src", tensors, config={})
     theirs = "ue8m0" if of == "mx" else recipe
     convert(src, first := tmp_path / "first", block=of, recipe=theirs)
