@@ -78,3 +78,5 @@ def _fp4_rows(settings: Settings) -> Iterator[list[str]]:
             f"{error / norm:.5f}",
             *figures(fp8convert.eval(out, source=model, activations=False)),
         ]
+    fp8convert.convert(model, out, scheme="nvfp4", activations="static", overwrite=True)
+    yield ["`search-nvfp4`, W4A4", "", *figures(fp8convert.eval(out, source=model))]
