@@ -161,7 +161,7 @@ _FOR_CI = {
 _HTML = {"html": _value("FILE", "Write one page with a heat map.", _REPORTS)}
 _MODEL_DEVICE = {"device": _value("NAME", "cpu, cuda, cuda:N or auto.", _RUN, "cpu")}
 _ACTIVATION_SCALES = {"activation_scales": _value(
-    "KIND", "float or ue8m0, as your engine takes them.", _SERVED, "those of the weights"
+    "KIND", "float or ue8m0, as your engine takes them.", _SERVED, "ue8m0 if the config says so"
 )}
 EVERYWHERE = {
     "json": _switch("Print the result as one JSON document.", _SCRIPTS),

@@ -5,7 +5,8 @@ It gets the result, and the arguments that the user typed. It returns what to do
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fp8convert.arguments import expand
@@ -30,9 +31,9 @@ def _without(typed: Typed, *names: str) -> dict[str, Any]:
     return _only(typed, typed.keys() - names)
 
 
-def _converting(src: str, schemes: Iterable[str], options: Typed) -> str:
+def _converting(src: str, schemes: Sequence[str], options: Typed) -> str:
     packed = sorted(name for name in schemes if name in SCHEMES and SCHEMES[name].element.packed)
-    ending = "-".join(packed).upper() or "FP8"
+    ending = "mix" if len(schemes) > 1 else "-".join(packed).upper() or "FP8"
     return command_line("convert", src, output_folder(src, ending), **options)
 
 
@@ -72,7 +73,7 @@ def verify(result: fp8convert.VerifyResult, typed: Typed) -> Step:
 def eval(result: fp8convert.EvalResult, typed: Typed) -> Step:
     if not (result.ok and typed.get("update_card")):
         return None
-    repo = f"ORG/{expand(result.checkpoint).resolve().name}"
+    repo = "ORG/" + re.sub(r"[^\w.-]+", "-", expand(result.checkpoint).resolve().name)
     return "Publish it, with your name for ORG", command_line("upload", result.checkpoint, repo)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fp8convert.arguments import PathLike
-from fp8convert.formats.checkpoint import read_checkpoint
+from fp8convert.formats.checkpoint import Checkpoint, read_checkpoint
 from fp8convert.lora.adapter import Adapter
 from fp8convert.lora.listing import merged_listing
 from fp8convert.lora.merged import WEIGHTS, MergedFiles
@@ -54,3 +54,13 @@ def measured_adapter(
             f"nearer to the base than the model that was trained. {other} the adapter unmerged."
         )
     return replace(adapter, relative_size=size, survived=survived)
+
+
+def unmatched_adapter(source: Checkpoint, model: Checkpoint) -> str | None:
+    """Return the adapter that a conversion merged, if nothing says that `source` has one too."""
+    if adapter_of(source.files) or "lora" in (source.listing.recorded or {}):
+        return None
+    match model.listing.recorded:
+        case {"lora": {"name": str(name)}}:
+            return name
+    return None

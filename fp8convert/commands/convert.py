@@ -9,7 +9,7 @@ from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import measured_adapter
 from fp8convert.commands.options import Options, parse_sizes, takes
 from fp8convert.commands.prepare import prepare, prepare_dequantizing, shared_fields
-from fp8convert.commands.upload import UploadResult, open_repo
+from fp8convert.commands.upload import UploadResult, check_planned_upload, open_repo
 from fp8convert.commands.upload import upload as upload_folder
 from fp8convert.engines.support import EngineVerdict
 from fp8convert.errors import Fp8ConvertError
@@ -135,6 +135,8 @@ def convert(
         output=replace(how, dry_run=dry_run),
         report=report,
     )
+    if upload:
+        check_planned_upload(conversion.plan, upload, public)
     planned = None
     if dry_run:
         from fp8convert.commands.plan import plan_result

@@ -9,7 +9,12 @@ from typing import Any
 
 from fp8convert.arguments import PathLike
 from fp8convert.commands.adapters import adapter_of, with_adapter
-from fp8convert.commands.eval_checks import changes_from, check_weights, faults_for_loaders
+from fp8convert.commands.eval_checks import (
+    changes_from,
+    check_weights,
+    faults_for_loaders,
+    forgotten_adapter,
+)
 from fp8convert.commands.eval_limits import check_limits, destruction, judged, limits_of
 from fp8convert.commands.eval_reports import RENDERERS, TITLE
 from fp8convert.commands.eval_serving import ServedArithmetic, ServingOptions
@@ -199,7 +204,10 @@ def _paired(
         raise Fp8ConvertError(f"{shapes[0]} Give the source of this model.")
     if base.quantized:
         report.note("The source is quantized too, so the figures leave out what that cost.")
-    return pairing, tuple(changes_from(base, quantized, pairing.differences))
+    return pairing, (
+        *forgotten_adapter(base, quantized),
+        *changes_from(base, quantized, pairing.differences),
+    )
 
 
 def _unchecked(base: Checkpoint, kind: str, is_judged: bool) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from fp8convert.commands.adapters import unmatched_adapter
 from fp8convert.compare.configs import Effect
 from fp8convert.compare.pairs import SOURCE_LABELS, Difference, Pair, Pairing
 from fp8convert.compare.passes import Comparison
@@ -9,9 +10,11 @@ from fp8convert.compare.side_files import changes_beside_weights
 from fp8convert.compare.static_scales import check_static_scales
 from fp8convert.compare.structure import load_errors
 from fp8convert.compare.tallies import Tally
+from fp8convert.errors import Fp8ConvertError
 from fp8convert.formats.checkpoint import Checkpoint
 from fp8convert.messages import Progress, counted, percent, some
 from fp8convert.model.names import experts_module, in_order, is_weight_matrix, module_of
+from fp8convert.storage.migrations import read_manifest
 from fp8convert.storage.sources import JoinedFiles
 from fp8convert.stream.buffers import parse_limits
 
@@ -26,6 +29,16 @@ def changes_from(
             yield f"{change.text(*SOURCE_LABELS)} The figures may not show that."
     if missing := [str(found.tensor) for found in differences if found.kind == "only_in_a"]:
         yield f"Only the source has {some(missing)}. The figures may not show that."
+
+
+def forgotten_adapter(source: Checkpoint, model: Checkpoint) -> Iterator[str]:
+    """Against the base alone, the figures would be of the adapter and not of the rounding."""
+    if not (adapter := unmatched_adapter(source, model)):
+        return
+    text = f"{model.name} has the adapter {adapter} merged in"
+    if read_manifest(model.files)["source"].get("name") == source.name:
+        raise Fp8ConvertError(f"{text}, and {source.name} does not. Add --lora with it.")
+    yield f"{text}. Unless {source.name} has it too, add --lora."
 
 
 def faults_for_loaders(model: Checkpoint, files: JoinedFiles) -> Iterator[str]:

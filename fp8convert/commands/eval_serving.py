@@ -39,6 +39,11 @@ class ServingOptions(NamedTuple):
         engine: str | None,
     ) -> "ServingOptions":
         one_of("--activation-scales", scales, ["float", "ue8m0"])
+        if activations is False and (scales or gpu is not None or engine is not None):
+            raise Fp8ConvertError(
+                "--no-activations measures the weights alone, so it does not go with --gpu, "
+                "--engine or --activation-scales. Drop one of them."
+            )
         if gpu is None and engine is None:
             return cls(True if scales else activations, scales, cache, None)
         if scales or activations:

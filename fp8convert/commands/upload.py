@@ -12,6 +12,7 @@ from fp8convert.formats import read_quant_config
 from fp8convert.formats.config import quantization_config
 from fp8convert.messages import Progress, some
 from fp8convert.planning.card import has_gating_form
+from fp8convert.planning.layout import Plan
 from fp8convert.storage.documents import CARD, CONFIG, INDEX, MANIFEST, Document
 from fp8convert.storage.listing import read_listing
 from fp8convert.storage.local import LocalFiles
@@ -58,6 +59,15 @@ def open_repo(
     return repo, head
 
 
+def check_planned_upload(plan: Plan, repo: str, public: bool) -> None:
+    """Raise now what `upload` would once the plan is written. It gives the warnings then."""
+    (target, head), quiet = open_repo(repo), Progress(False)
+    names = [file.name for file in plan.files]
+    card = b"".join(data for file in plan.files if file.name == CARD for _, data in file.known)
+    _check_exposures(target, public, names, card, plan.manifest, quiet)
+    _stale_files(target.name, head, names, False, quiet)
+
+
 def upload(
     folder: PathLike,
     repo: str,
@@ -93,13 +103,7 @@ def upload(
     names = _verified_files(folder, local, report)
     manifest = read_manifest(local)
     names = sorted({*names, *(files_listed(manifest) & local.sizes.keys())})
-    private = target.private if target.exists else not public
-    for text in _exposures(target, private, names, card, manifest):
-        if not (private or public):
-            raise Fp8ConvertError(
-                f"{text} Or, since {target.name} is public, confirm that with --public."
-            )
-        report.warn(text)
+    _check_exposures(target, public, names, card, manifest, report)
     if public and not created and target.private:
         report.warn(f"{target.name} exists and stays private; change that in its settings.")
 
@@ -148,6 +152,23 @@ def _checked_card(path: Path, local: LocalFiles, target: "Repo", head: "Branch")
     if is_new:
         target.check_card(card, local.label(CARD))
     return card
+
+
+def _check_exposures(
+    target: "Repo",
+    public: bool,
+    names: Collection[str],
+    card: bytes,
+    manifest: Document,
+    report: Progress,
+) -> None:
+    private = target.private if target.exists else not public
+    for text in _exposures(target, private, names, card, manifest):
+        if not (private or public):
+            raise Fp8ConvertError(
+                f"{text} Or, since {target.name} is public, confirm that with --public."
+            )
+        report.warn(text)
 
 
 def _exposures(

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fp8convert.arguments import PathLike
-from fp8convert.commands.adapters import with_adapter
+from fp8convert.commands.adapters import unmatched_adapter, with_adapter
 from fp8convert.commands.options import parse_sizes, read_rules
 from fp8convert.commands.sources import read_source
 from fp8convert.compare import calibration_bound, checks, engine_checks
@@ -126,6 +126,9 @@ def verify(
                 Comparison(pairing, files, limits, report, scan=True), unchecked
             )
             found += check_static_scales(model, files)
+            if base and (adapter := unmatched_adapter(base, model)):
+                fix = f"The adapter {adapter} was merged into it, so add --lora with that."
+                found = [replace(f, fix=fix) if f.check == "source" else f for f in found]
         else:
             found += check_static_scales(model)
             unchecked.append("the values, since --load reads them only with --source")

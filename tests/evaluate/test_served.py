@@ -10,6 +10,7 @@ import fp8convert
 from fp8convert import Fp8ConvertError, convert
 from tests.checkpoints import load
 from tests.evaluate.serving import e4m3, exact_weight
+from tests.lora.training import save_adapter, train
 from tests.models import add_tokenizer, tiny_model
 
 TEXT = "An engine rounds more than the weights, and each GPU rounds in its own way. " * 2
@@ -120,6 +121,8 @@ def test_each_deployment_has_its_own_entry_in_the_card(tmp_path, dst):
     [
         ({"gpu": "H100", "activation_scales": "float"}, "Drop --activation-scales"),
         ({"gpu": "H100", "activations": True}, "Drop --activations"),
+        ({"gpu": "H100", "activations": False}, "--no-activations"),
+        ({"activation_scales": "float", "activations": False}, "--no-activations"),
         ({"engine": "vllm"}, "Add --gpu"),
         ({"gpu": "MI300X"}, "vllm on MI300X does not run"),
         ({"gpu": "H100", "engine": "lmdeploy"}, "lmdeploy on H100 does not run"),
@@ -131,3 +134,15 @@ def test_what_would_not_be_served_is_refused(tmp_path, dst, monkeypatch, options
     convert(source, dst, scheme="nvfp4")
     with pytest.raises(Fp8ConvertError, match=message):
         measure(dst, **options)
+
+
+def test_a_merged_model_is_not_measured_against_its_base_alone(tmp_path, dst):
+    source, measure = saved("llama", tmp_path)
+    save_adapter(tmp_path, train(tiny_model("llama")))
+    convert(source, dst, lora=(adapter := tmp_path / "adapter"))
+    with pytest.raises(Fp8ConvertError, match="Add --lora"):
+        measure(dst)
+    assert "add --lora" in fp8convert.verify(dst, source=source).findings[0].fix
+    assert not measure(dst, lora=adapter, max_tokens=8).warnings
+    renamed = source.rename(tmp_path / "other")
+    assert "add --lora" in measure(dst, source=renamed, max_tokens=8).warnings[0]

@@ -101,6 +101,12 @@ def test_a_gated_source_in_a_public_repo_without_a_gate_needs_the_flag(hub, comm
     (warning,) = result["warnings"]
     assert "org/model, is gated, but org/fp8 is public and not gated" in warning
     assert "confirm that with --public" in command("upload", dst, TARGET)["error"]
+    for flags in ["--dry-run"], []:  # before any work
+        refused = command(
+            "convert", REPO, again := dst.with_name("again"), "--upload", TARGET, *flags
+        )
+        assert "confirm that with --public" in refused["error"]
+        assert not again.exists()
     hub.repos[TARGET].gated = hub.repos[TARGET].admitted = True
     assert command("upload", dst, TARGET)["warnings"] == []
 
