@@ -177,6 +177,8 @@ class Adviser:
             "no": f"though the {gpu} only stores it",
         }[choice.computes]
         text = f"{merit}, {arithmetic} ({choice.precision})."
+        if choice.name == _W4A4.name:
+            text += " W4A16 loses less, at the same size."
         first = rows[0]
         is_roomy = first.fits and first.fit and first.fit.holds(ENOUGH_TOKENS)
         if choice.computes == "no" and is_roomy and best is not first:
