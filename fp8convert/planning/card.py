@@ -53,7 +53,7 @@ class _Loader(yaml.BaseLoader):
 
 class _Dumper(yaml.SafeDumper):
     def represent_typed(self, value: _Typed) -> yaml.Node:
-        tag = self.resolve(yaml.ScalarNode, value, (True, False))  # type: ignore[no-untyped-call]
+        tag = self.resolve(yaml.ScalarNode, value, (True, False))  # type: ignore[no-untyped-call, unused-ignore]
         return self.represent_scalar(tag, str(value))
 
 
