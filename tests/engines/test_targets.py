@@ -110,7 +110,7 @@ def test_a_mix_is_judged_by_the_runs_that_had_its_groups(tmp_path):
     source = tiny.saved("qwen3_moe", tmp_path)
 
     def rules(experts):
-        groups = [{"match": "o_proj", "scheme": "mx"}, {"match": "experts", "scheme": experts}]
+        groups = [{"match": "o_proj", "scheme": "block"}, {"match": "experts", "scheme": experts}]
         return {"groups": [*groups, {"scheme": "channel"}]}
 
     [row] = plan(source, rules=rules("nvfp4"), engine="vllm").engines

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -88,9 +90,9 @@ def test_diff_plan_and_eval_see_the_merged_model(tmp_path, experts):
     assert fp8convert.diff(out, base, lora=adapter).ok
     assert fp8convert.diff(out, out, source=base, lora=adapter).explanations[0].recipes
     assert not fp8convert.diff(base, out).ok
-    assert fp8convert.eval(out, source=base, lora=adapter, max_tokens=64).kl < (
-        fp8convert.eval(out, source=base, max_tokens=64).kl / 3
-    )
+    merged = fp8convert.eval(out, source=base, lora=adapter, max_tokens=64)
+    renamed = shutil.copytree(base, tmp_path / "renamed")  # under its own name, it is refused
+    assert merged.kl < fp8convert.eval(out, source=renamed, max_tokens=64).kl / 3
     card = (out / "README.md").read_text()
     assert "--lora adapter" in card
     assert str(tmp_path.parent) not in card + (out / "fp8convert.json").read_text()

@@ -102,11 +102,12 @@ def test_eval_takes_the_tokenizer_of_config_from(tmp_path, dst):
     assert ours.kl == fp8convert.eval(dst, source=folder, max_tokens=32).kl
 
 
-def test_without_transformers_names_that_may_be_wrong_get_a_warning(tmp_path, monkeypatch):
+def test_without_transformers_names_that_may_be_wrong_are_refused(tmp_path, monkeypatch):
     (model := tiny_model("gemma3")).save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / BIN)
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert any(note.warning and "other names" in note.text for note in locate(tmp_path / BIN).notes)
+    with pytest.raises(fp8convert.Fp8ConvertError, match="other names"):
+        locate(tmp_path / BIN)
 
 
 @pytest.mark.parametrize("tied", [True, False])
