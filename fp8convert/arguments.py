@@ -30,6 +30,10 @@ def output_path(path: PathLike) -> Path:
     return expand(path)
 
 
+def flag_of(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
 def one_of(
     flag: str, value: str | None, allowed: Collection[str], aliases: Iterable[str] = ()
 ) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fp8convert.arguments import PathLike, expand
+from fp8convert.arguments import PathLike, expand, flag_of
 from fp8convert.storage.local import LocalFiles
 
 
@@ -19,7 +19,7 @@ def as_flags(options: Mapping[str, Any]) -> tuple[str, ...]:
     words = []
     for key, value in options.items():
         for item in value if isinstance(value, tuple | list) else [value]:
-            words.append(f"--{key.replace('_', '-')}")
+            words.append(flag_of(key))
             if item is not True:
                 words.append(_as_word(item))
     return tuple(words)

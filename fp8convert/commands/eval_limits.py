@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from fp8convert.arguments import flag_of
 from fp8convert.errors import Fp8ConvertError
 from fp8convert.evaluate.eval_result import FIGURES, Threshold
 from fp8convert.messages import listed
@@ -32,15 +33,11 @@ _MEASURES = {  # by the field of `EvalResult`
 }
 
 
-def _flag(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
-
-
 def limits_of(**options: float | None) -> Limits:
     limits = {option: limit for option, limit in options.items() if limit is not None}
     for option, limit in limits.items():
         if option.startswith("min") and not 0 <= limit <= 1:
-            raise Fp8ConvertError(f"Set {_flag(option)} between 0 and 1.")
+            raise Fp8ConvertError(f"Set {flag_of(option)} between 0 and 1.")
     return limits
 
 
@@ -49,8 +46,8 @@ def check_limits(limits: Limits, kind: str, model: str) -> None:
     for option in limits:
         if option not in options:
             raise Fp8ConvertError(
-                f"{_flag(option)} does not apply to {model}, whose kind is '{kind}'. Use "
-                f"{listed(list(map(_flag, options)), 'or')}."
+                f"{flag_of(option)} does not apply to {model}, whose kind is '{kind}'. Use "
+                f"{listed(list(map(flag_of, options)), 'or')}."
             )
 
 

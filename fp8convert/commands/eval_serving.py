@@ -63,7 +63,7 @@ class ServedArithmetic:
     ) -> None:
         from fp8convert.evaluate.kv_cache import RoundedCache
 
-        self._model, self._files, self._on = model, files, asked.on
+        self._model, self._files = model, files
         self._served = _served(model, asked.on) if asked.on else None
         self._inputs, self._cache = _inputs_of(asked, model, files, report), None
         if asked.kv_cache and kind != "decoder":
@@ -92,7 +92,7 @@ class ServedArithmetic:
             "activations": bool(scales),
             "activation_scales": scales,
             "kv_cache": self._cache.scales if self._cache else None,
-            "served_by": str(self._on) if self._on else None,
+            "served_by": str(self._served.on) if self._served else None,
             "precision": self._served.precision if self._served else None,
         }
 

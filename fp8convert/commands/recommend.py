@@ -1,12 +1,12 @@
 """`recommend`: which format suits a GPU, and the best mix of formats for a size."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from fp8convert.arguments import PathLike, one_of, parse_size
+from fp8convert.arguments import PathLike, flag_of, one_of, parse_size
 from fp8convert.commands.options import as_patterns, read_rules
 from fp8convert.commands.ranking import RankingOptions
-from fp8convert.commands.recommend_advice import MOST_GPUS, Adviser
+from fp8convert.commands.recommend_advice import MOST_GPUS, Adviser, counts_up_to
 from fp8convert.commands.recommend_mix import Mixer, MixRequest, check_file
 from fp8convert.commands.recommend_results import RecommendResult
 from fp8convert.commands.recommend_trials import Trials
@@ -92,7 +92,7 @@ def recommend(
         mix, mixed = Mixer(trials, request, gpus or 1, on).write(report)
     advice, trial = [], mixed
     if on:
-        for count in [gpus] if gpus else _counts_up_to(here):
+        for count in [gpus] if gpus else counts_up_to(here):
             one, picked = Adviser(trials, on, count).advise(mixed)
             advice, trial = [one], picked or mixed
             if picked:
@@ -116,10 +116,6 @@ def recommend(
 
 
 def _refuse_unused(**options: object) -> None:
-    if given := [f"--{key.replace('_', '-')}" for key, said in options.items() if said is not None]:
+    if given := [flag_of(key) for key, said in options.items() if said is not None]:
         verb = "are" if given[1:] else "is"
         raise Fp8ConvertError(f"{listed(given)} {verb} for the best mix for a size. Add --size.")
-
-
-def _counts_up_to(most: int) -> Iterator[int]:
-    return (1 << power for power in range(most.bit_length()))

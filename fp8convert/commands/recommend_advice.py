@@ -43,6 +43,10 @@ class Weighed(NamedTuple):
     fits: bool = False  # it may load, and leaves room for a short context
 
 
+def counts_up_to(most: int) -> list[int]:
+    return [1 << power for power in range(most.bit_length())]
+
+
 class Adviser:
     def __init__(self, trials: Trials, on: Deployment, gpus: int) -> None:
         self._trials, self._on, self._gpus = trials, on, gpus
@@ -54,6 +58,7 @@ class Adviser:
         if mix:
             rows.append(self._weighed(MIX, lambda _: mix))
         best = (rows[-1] if rows[-1].fits else None) if mix else self._pick(rows)
+        grounds = list(self._grounds(rows))
         advice = GpuAdvice(
             gpu=self._on.gpu.name,
             gpus=self._gpus,
@@ -61,8 +66,8 @@ class Adviser:
             choices=tuple(row.choice for row in rows),
             recommended=best.choice if best else None,
             why=self._why(best, rows) if best else self._why_none(rows[-1:] if mix else rows),
-            read=tuple(text for text, is_read in self._grounds(rows) if is_read),
-            estimated=tuple(text for text, is_read in self._grounds(rows) if not is_read),
+            read=tuple(text for text, is_read in grounds if is_read),
+            estimated=tuple(text for text, is_read in grounds if not is_read),
         )
         return advice, best.trial if best else None
 
@@ -106,7 +111,7 @@ class Adviser:
         assert isinstance(trial, Trial)
         loads, fit = trial.loads(on.engine, gpus, on), trial.footprint.fit(on, gpus)
         served, name = ServedModel(trial.model, on), name or trial.name
-        counts = [gpus, *(1 << power for power in range(MOST_GPUS.bit_length()))]
+        counts = [gpus, *counts_up_to(MOST_GPUS)]
         # Planning is the slow part, so only for counts at which the weights have room.
         roomy = (count for count in counts if trial.footprint.fit(on, count).room > 0)
         needed = next((count for count in roomy if self._fits(at(count), count)), None)

@@ -96,7 +96,7 @@ class Engine:
     serve: str = ""  # the command, with MODEL for the checkpoint
     tp_flag: str = ""  # that command's flag for the number of GPUs
     length_flag: str = ""  # and for the longest context
-    # Extra flags for that command, by need: see `EngineSupport._flags`.
+    # Extra flags for that command, by need: see `support.serve_flags`.
     flags: Mapping[str, str] = field(default_factory=dict)
 
 
